@@ -1,0 +1,142 @@
+"""YAML and JSON files as nested dicts and lists whose scalars remember where they stood.
+
+YAML scalars stay text here. The schema decides what they mean, so `010` is ten and `no` is not False
+unless a flag is expected.
+"""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from stg.errors import InputError
+
+MAX_FILE_BYTES = 256 << 20
+MAX_DEPTH = 32
+MAX_YAML_VALUES = 100_000
+
+
+class Text(str):
+    """A string that knows its place, such as "job.yaml, line 3"."""
+
+    place: str
+
+    def __new__(cls, text: str, place: str = "") -> "Text":
+        self = super().__new__(cls, text)
+        self.place = place
+        return self
+
+
+def fault(source: object, message: str) -> InputError:
+    """An error that opens with the place of `source`, if it has one."""
+    place = getattr(source, "place", "")
+    return InputError(f"{place}: {message}" if place else message)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB for a settings file")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    elif b"\0" in raw[:2]:
+        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
+    else:
+        encodings = ["utf-8-sig", "cp1252"]
+    for encoding in encodings:
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            return text
+    raise InputError(f"{path} is not a text file")
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    """Read a YAML or JSON file whose top level is a mapping."""
+    text = read_text(path)
+    try:
+        document = _parse_json(text, path) if path.suffix.lower() == ".json" else _parse_yaml(text, path)
+    except RecursionError:
+        raise InputError(f"{path} is nested more than {MAX_DEPTH} levels deep") from None
+    if not isinstance(document, dict):
+        found = "it is empty" if document is None else "found a list or a single value"
+        raise InputError(f"{path}: expected keys and values, but {found}")
+    return document
+
+
+def _parse_json(text: str, path: Path) -> Any:
+    place = str(path)
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                raise InputError(f"{path}: the key {key!r} is given twice")
+            result[Text(key, place)] = Text(value, place) if isinstance(value, str) else value
+        return result
+
+    try:
+        return json.loads(text, object_pairs_hook=mapping)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError(f"{path} holds a number with too many digits") from None
+
+
+def _parse_yaml(text: str, path: Path) -> Any:
+    try:
+        root = yaml.compose(text, Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        hint = ". Indent with spaces, not tabs" if "'\\t'" in problem else ""
+        raise InputError(f"{path}{line}: not valid YAML: {problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    return None if root is None else _YamlValues(path).value(root, 0)
+
+
+class _YamlValues:
+    """Counts the values it builds, since aliases can make a small file expand without bound."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.count = 0
+
+    def value(self, node: yaml.Node, depth: int) -> Any:
+        self.count += 1
+        place = f"{self.path}, line {node.start_mark.line + 1}"
+        if self.count > MAX_YAML_VALUES:
+            raise InputError(f"{self.path} holds more than {MAX_YAML_VALUES:,} values, aliases expanded")
+        if depth > MAX_DEPTH:
+            raise InputError(f"{place}: nested more than {MAX_DEPTH} levels deep")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self.mapping(node, depth, place)
+        return None if node.tag.endswith(":null") else Text(node.value, place)
+
+    def mapping(self, node: yaml.MappingNode, depth: int, place: str) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key, value = self.value(key_node, depth + 1), self.value(value_node, depth + 1)
+            if not isinstance(key, Text):
+                raise InputError(f"{place}: a key must be a plain name")
+            if key in own:
+                raise fault(key, f"the key {str(key)!r} is given twice")
+            if key_node.tag.endswith(":merge") and isinstance(value, dict):
+                inherited = value
+            else:
+                own[key] = value
+        return inherited | own

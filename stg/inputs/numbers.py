@@ -1,0 +1,46 @@
+"""Numbers and quantities as people type them: `8_192`, `1e3`, `"64"`, `400 Gb/s`, `80 GiB`."""
+
+import re
+from fractions import Fraction
+
+_NUMBER = re.compile(r"([+-]?(?:[0-9][0-9_]{0,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(?:[eE][+-]?[0-9]{1,2})?)\s*(.*)")
+
+# For each unit that a schema asks for: the units that may be written, and their worth in it.
+_UNITS: dict[str, dict[str, Fraction]] = {
+    "GB/s": {
+        "MB/s": Fraction(1, 1000),
+        "GB/s": Fraction(1),
+        "GBps": Fraction(1),
+        "TB/s": Fraction(1000),
+        "GiB/s": Fraction(2**30, 10**9),
+        "Gb/s": Fraction(1, 8),
+        "Gbps": Fraction(1, 8),
+        "Tb/s": Fraction(125),
+        "Tbps": Fraction(125),
+    },
+    "GiB": {
+        "MiB": Fraction(1, 1024),
+        "GiB": Fraction(1),
+        "TiB": Fraction(1024),
+        "GB": Fraction(10**9, 2**30),
+        "TB": Fraction(10**12, 2**30),
+    },
+    "us": {"ns": Fraction(1, 1000), "us": Fraction(1), "\u00b5s": Fraction(1), "ms": Fraction(1000)},
+    "TFLOP/s": {"TFLOP/s": Fraction(1), "TFLOPS": Fraction(1), "PFLOP/s": Fraction(1000)},
+    "share": {"%": Fraction(1, 100)},
+}
+
+
+def parse_number(value: object, unit: str = "") -> Fraction | None:
+    """The value in `unit`, or None if it is not a number in a unit of that kind."""
+    if isinstance(value, bool):
+        return None
+    match = _NUMBER.fullmatch(str(value).strip())
+    if match is None:
+        return None
+    worth = _UNITS.get(unit, {}).get(match[2]) if match[2] else Fraction(1)
+    return None if worth is None else Fraction(match[1].replace("_", "")) * worth
+
+
+def known_units(unit: str) -> list[str]:
+    return list(_UNITS.get(unit, ()))

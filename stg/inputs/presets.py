@@ -1,0 +1,70 @@
+"""The files that ship with stg, found by name, and changes to them by dotted key."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from stg.errors import unknown
+from stg.inputs.checked import convert, plain_key, to_document
+from stg.inputs.documents import Text, fault
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def preset_folder(name: str) -> Path:
+    """A wheel holds the preset folders inside the package; a checkout has them beside it."""
+    inside = _PACKAGE / name
+    return inside if inside.is_dir() else _PACKAGE.parent / name
+
+
+def preset_paths(folder: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(preset_folder(folder).glob("*.yaml"))}
+
+
+def find(name: str, what: str, presets: Mapping[str, Path], beside: Path = Path()) -> Path:
+    """A preset in any letter case, or else a path. Presets go first, so a stray folder cannot shadow one."""
+    for preset, path in presets.items():
+        if plain_key(preset) == plain_key(name):
+            return path
+    try:
+        path = beside / Path(name).expanduser()
+        if name and path.exists():
+            return path
+    except (OSError, RuntimeError, ValueError) as error:
+        raise fault(name, f"cannot look for the {what} {str(name)[:80]!r}: {error}") from None
+    if "/" in name or name.lower().endswith((".yaml", ".yml", ".json")):
+        raise fault(name, f"the {what} file {path} does not exist")
+    raise fault(name, unknown(what, name, presets))
+
+
+def with_changes(struct: S, changes: Mapping[str, Any], what: str) -> S:
+    """Apply `{"device.memory": 96}` and check the result. A list's items go by their `name`."""
+    if not changes:
+        return struct
+    document = to_document(struct)
+    for dotted, value in changes.items():
+        place = getattr(dotted, "place", "") or f"--set {what}.{dotted}"
+        *parents, last = (plain_key(part) for part in dotted.split("."))
+        section = document
+        for part in parents:
+            sections = _sections(section)
+            if part not in sections:
+                raise fault(Text("", place), unknown(f"{what} section", part, sections))
+            section = sections[part]
+        section.pop(last, None)
+        section[Text(last, place)] = value
+    return convert(document, type(struct), f"--set {what}")
+
+
+def _sections(document: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    sections = {}
+    for key, value in document.items():
+        if isinstance(value, dict):
+            sections[key] = value
+        elif isinstance(value, list | tuple):
+            sections |= {plain_key(item["name"]): item for item in value if isinstance(item, dict)}
+    return sections

@@ -1,0 +1,198 @@
+"""A block's text, such as `q: einsum(h, wq) -> B S K G D`, parsed into a graph of ops."""
+
+import ast
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from stg.errors import InputError, listing, unknown
+from stg.inputs.checked import parse_flag
+from stg.inputs.documents import fault
+from stg.model.graph import BATCH, Block, Op, Role, Tensor
+from stg.model.ops import KINDS, Dims, OpKind
+from stg.model.sizes import MAX_EXPRESSION_LENGTH, Sizes, parse_expression
+from stg.model.spec import BlockSpec
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*")
+
+
+def check_name(name: str, what: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise fault(name, f"the {what} {str(name)!r} may hold only letters, digits, underscores and dots")
+
+
+def conditional(text: str, sizes: Sizes) -> str | None:
+    """`M if mlp_bias` is "M" where that size is not zero, and None where it is."""
+    subject, found, condition = text.partition(" if ")
+    try:
+        holds = not found or sizes.evaluate(parse_expression(condition), "the condition")
+    except InputError as error:
+        raise fault(text, str(error)) from None
+    return subject.strip() if holds else None
+
+
+def parse_block(
+    name: str, spec: BlockSpec, dims: Collection[str], sizes: Sizes, replicated: Collection[str]
+) -> Block:
+    """`replicated` names the steps that tensor parallelism must not split."""
+    check_name(name, "block")
+    return _BlockParser(name, spec, dims, sizes, replicated).block()
+
+
+def _dotted(node: ast.expr) -> str | None:
+    text = ast.unparse(node)
+    return text if _NAME.fullmatch(text) else None
+
+
+def _references(call: ast.Call) -> Iterator[str]:
+    for node in (*call.args, *(keyword.value for keyword in call.keywords if keyword.arg == "bias")):
+        if isinstance(node, ast.Call):
+            yield from _references(node)
+        elif name := _dotted(node):
+            yield name
+
+
+class _BlockParser:
+    def __init__(
+        self, name: str, spec: BlockSpec, dims: Collection[str], sizes: Sizes, replicated: Collection[str]
+    ) -> None:
+        self.name, self.spec, self.dims, self.sizes, self.replicated = name, spec, dims, sizes, replicated
+        # None stands for a parameter whose condition is false.
+        self.tensors: dict[str, Tensor | None] = {}
+        self.ops: list[Op] = []
+        self.taken = {*spec.input, *spec.data, *spec.params}
+
+    def block(self) -> Block:
+        spec = self.spec
+        if len(spec.input) > 1 or not spec.forward:
+            raise fault(self.name, f"the block {self.name} needs at most one input and at least one step")
+        inputs = self.declare(spec.input, Role.ACTIVATION)
+        self.declare(spec.data, Role.DATA)
+        parameters = self.declare(spec.params, Role.PARAMETER)
+        calls = {step: self.parse_call(step, text) for step, text in spec.forward.items()}
+        order = self.order({step: call for step, (call, _) in calls.items()})
+        for step in order:
+            try:
+                self.tensors[step] = self.apply(step, *calls[step], replicated=step in self.replicated)
+            except InputError as error:
+                raise fault(spec.forward[step], f"{step}: {error}") from None
+        output = self.tensors[order[-1]]
+        if output is None or not self.ops or output != self.ops[-1].outputs[0]:
+            raise fault(self.name, f"the last step of the block {self.name} computes nothing")
+        if any(op.kind == "cross_entropy" for op in self.ops[:-1]):
+            raise fault(self.name, f"cross_entropy must be the last step of the block {self.name}")
+        is_loss = self.ops[-1].kind == "cross_entropy"
+        return Block(self.name, next(iter(inputs), None), parameters, tuple(self.ops), output, is_loss)
+
+    def declare(self, texts: dict[str, str], role: Role) -> tuple[Tensor, ...]:
+        declared = []
+        for name, text in texts.items():
+            self.check_new(name)
+            dims = conditional(text, self.sizes) if role is Role.PARAMETER else text
+            self.tensors[name] = None
+            if dims is not None:
+                tensor = Tensor(str(name), self.parse_dims(dims, text), role, "int64" if role is Role.DATA else None)
+                if (BATCH in tensor.dims) == (role is Role.PARAMETER):
+                    raise fault(text, f"{name}: inputs and data must have the dim {BATCH}, and params must not")
+                self.tensors[name] = tensor
+                declared.append(tensor)
+        return tuple(declared)
+
+    def check_new(self, name: str) -> None:
+        check_name(name, "name")
+        if name in self.tensors:
+            raise fault(name, f"the block {self.name} has two things named {name}")
+
+    def parse_dims(self, text: str, source: str) -> Dims:
+        dims = tuple(text.split())
+        for dim in dims:
+            if dim not in self.dims:
+                raise fault(source, unknown("dim", dim, self.dims))
+        if not dims or len(set(dims)) < len(dims):
+            raise fault(source, f"{text.strip()!r} must name one or more dims, each once")
+        return dims
+
+    def parse_call(self, step: str, text: str) -> tuple[ast.Call, Dims | None]:
+        self.check_new(step)
+        source, arrow, result = text.partition("->")
+        try:
+            call = ast.parse(source.strip(), mode="eval").body if len(text) <= MAX_EXPRESSION_LENGTH else None
+        except (SyntaxError, ValueError, MemoryError):
+            call = None
+        if not isinstance(call, ast.Call):
+            raise fault(text, f"{step}: expected an op such as `einsum(x, w) -> B S F`, not {text[:80]!r}")
+        return call, self.parse_dims(result, text) if arrow else None
+
+    def order(self, calls: dict[str, ast.Call]) -> list[str]:
+        """The steps as written, except that each follows what it reads."""
+        import networkx
+
+        graph: networkx.DiGraph[str] = networkx.DiGraph()
+        graph.add_nodes_from([*self.tensors, *calls])
+        for step, call in calls.items():
+            for name in _references(call):
+                if name not in graph:
+                    raise fault(self.spec.forward[step], f"{step}: {unknown('tensor', name, graph)}")
+                graph.add_edge(name, step)
+        if not networkx.is_directed_acyclic_graph(graph):
+            cycle = [edge[0] for edge in networkx.find_cycle(graph)]
+            raise fault(self.spec.forward[cycle[0]], f"steps read each other: {' -> '.join([*cycle, cycle[0]])}")
+        position = {name: index for index, name in enumerate(graph)}
+        output = [name for name in calls if graph.out_degree(name) == 0][-1]
+        if unused := [name for name in graph if name != output and graph.out_degree(name) == 0]:
+            raise fault(unused[0], f"nothing in the block {self.name} reads {listing(unused, 'and')}")
+        ordered = networkx.lexicographical_topological_sort(graph, key=position.__getitem__)
+        return [str(name) for name in ordered if name in calls]
+
+    def apply(self, step: str, call: ast.Call, result: Dims | None, replicated: bool) -> Tensor | None:
+        name = ast.unparse(call.func)
+        kind = KINDS.get(name)
+        if kind is None or kind.shape is None:
+            raise InputError(unknown("op", name, (name for name, kind in KINDS.items() if kind.shape)))
+        given = [self.operand(step, node, index, replicated) for index, node in enumerate(call.args)]
+        bias, flags = None, set()
+        for keyword in call.keywords:
+            flag = parse_flag(ast.unparse(keyword.value))
+            if name == "einsum" and keyword.arg == "bias":
+                bias = self.operand(step, keyword.value, len(given), replicated)
+            elif keyword.arg not in kind.flags or flag is None:
+                raise InputError(f"cannot read `{ast.unparse(keyword)}`; write {kind.usage}")
+            elif flag:
+                flags.add(str(keyword.arg))
+        operands = [tensor for tensor in given if tensor is not None]
+        if name == "add" and len(operands) == 1:
+            return operands[0]
+        op = Op(step, name, tuple(operands), (), flags=frozenset(flags), replicated=replicated)
+        if bias is None:
+            return self.emit(op, kind, step, result)
+        product = self.emit(op, kind, f"{step}.product", result)
+        return self.emit(replace(op, step=f"{step}.bias", kind="add", inputs=(product, bias)), KINDS["add"], step, None)
+
+    def operand(self, step: str, node: ast.expr, index: int, replicated: bool) -> Tensor | None:
+        if isinstance(node, ast.Call):
+            inner = f"{step}.{ast.unparse(node.func)}{index}"
+            return self.apply(inner, node, None, replicated)
+        name = _dotted(node)
+        if name is None:
+            raise InputError(f"`{ast.unparse(node)}` is not the name of a tensor")
+        return self.tensors[name]
+
+    def emit(self, op: Op, kind: OpKind, name: str, result: Dims | None) -> Tensor:
+        assert kind.shape is not None
+        least, most = kind.operands
+        indices = tuple(n for n, tensor in enumerate(op.inputs) if tensor.role is Role.DATA)
+        if not least <= len(op.inputs) <= most:
+            raise InputError(f"{op.kind} got {len(op.inputs)} tensors; write {kind.usage}")
+        if indices != kind.index_operands:
+            raise InputError(f"indices and labels, and nothing else, come from `data`; write {kind.usage}")
+        shape = kind.shape(op.inputs, result)
+        if result is not None and result != shape.dims:
+            raise InputError(f"{op.kind} gives {' '.join(shape.dims)}, not {' '.join(result)}")
+        extras = (replace(extra, name=f"{name}.{extra.name}") for extra in shape.extras)
+        outputs = (Tensor(name, shape.dims, dtype=shape.dtype), *extras)
+        for tensor in outputs:
+            if tensor.name in self.taken:
+                raise InputError(f"an op already uses the name {tensor.name}; rename the step")
+            self.taken.add(tensor.name)
+        self.ops.append(replace(op, outputs=outputs, whole=frozenset(shape.whole)))
+        return outputs[0]

@@ -1,0 +1,162 @@
+"""A whole model: its spec with the sizes worked out, its distinct blocks, and their stack."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+from stg.errors import InputError, unknown
+from stg.inputs.checked import plain_key
+from stg.inputs.documents import Text, fault
+from stg.model.autodiff import differentiate
+from stg.model.blocks import check_name, conditional, parse_block
+from stg.model.graph import BATCH, SEQUENCE, Backward, Block, Tensor
+from stg.model.ops import KINDS, elements, flops
+from stg.model.sizes import Expression, Sizes, parse_expression
+from stg.model.spec import ShardingSpec, Spec
+
+MAX_LAYERS = 10_000
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One place in the stack, such as `embedding` or `layer12`."""
+
+    name: str
+    block: Block
+    repeated: bool
+
+
+# A parameter of the model: the name of its layer, and its tensor in that layer's block.
+Parameter = tuple[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    spec: Spec
+    sizes: Sizes
+    dim_formulas: Mapping[str, Expression]
+    dims: Mapping[str, int]  # B is 1 here: one sequence
+    backward: Mapping[Block, Backward]
+    layers: tuple[Layer, ...]
+    ties: Mapping[Parameter, Parameter]  # from a user of shared weights to their owner
+    sharding: ShardingSpec
+
+    @cached_property
+    def parameter_count(self) -> int:
+        return sum(
+            elements(tensor.dims, self.dims.__getitem__)
+            for layer in self.layers
+            for tensor in layer.block.parameters
+            if (layer.name, tensor) not in self.ties
+        )
+
+    @cached_property
+    def forward_flops(self) -> dict[Block, int]:
+        """Of one sequence, in matrix products alone, as model FLOPs utilisation counts them."""
+        return {
+            block: sum(
+                flops(op, self.dims.__getitem__)
+                for op in block.ops
+                if KINDS[op.kind].op_class in ("gemm", "attention")
+            )
+            for block in self.backward
+        }
+
+    @property
+    def training_flops(self) -> int:
+        """Of one sequence. Backward counts as twice forward, whatever its kernels recompute."""
+        return 3 * sum(self.forward_flops[layer.block] for layer in self.layers)
+
+
+def build_model(spec: Spec, changes: Mapping[str, object], seq_len: int | None) -> Model:
+    """`changes` are the sizes given with `--set`. Without `seq_len`, the spec's `context` is used."""
+    sizes = _sizes(spec, changes, seq_len)
+    for dim in spec.dims:
+        check_name(dim, "dim")
+        if dim in (BATCH, SEQUENCE):
+            raise fault(dim, f"the job gives the sizes of {BATCH} and {SEQUENCE}; leave them out of `dims`")
+    formulas = {str(dim): parse_expression(text) for dim, text in ({SEQUENCE: "seq_len"} | spec.dims).items()}
+    dims = {BATCH: 1} | {dim: sizes.evaluate(formula, f"the dim {dim}", 1) for dim, formula in formulas.items()}
+    sharding = spec.sharding or ShardingSpec()
+    for dim in (*sharding.tensor, *filter(None, [sharding.vocabulary])):
+        if dim not in spec.dims:
+            raise fault(dim, f"sharding: {unknown('dim', dim, spec.dims)}")
+    steps = [f"{name}.{step}" for name, block in spec.blocks.items() for step in block.forward]
+    for step in sharding.replicated:
+        if step not in steps:
+            raise fault(step, f"sharding: {unknown('step', step, steps)}")
+    blocks = {
+        name: parse_block(name, block, dims, sizes, [s for s in block.forward if f"{name}.{s}" in sharding.replicated])
+        for name, block in spec.blocks.items()
+    }
+    layers = _stack(spec, blocks, sizes)
+    backward = {block: differentiate(block) for block in dict.fromkeys(layer.block for layer in layers)}
+    return Model(spec, sizes, formulas, dims, backward, layers, _ties(spec, layers, sizes), sharding)
+
+
+def _sizes(spec: Spec, changes: Mapping[str, object], seq_len: int | None) -> Sizes:
+    texts = dict(spec.sizes)
+    if "seq_len" in texts:
+        raise fault(texts["seq_len"], "seq_len belongs to the job; name the model's own length `context`")
+    names = {plain_key(name): name for name in texts}
+    for name, value in changes.items():
+        if plain_key(name) not in names:
+            hint = " Use --seq-len for that." if plain_key(name) == "seq_len" else ""
+            raise fault(name, f"--set: {unknown(f'size of {spec.name}:', name, texts)}{hint}")
+        texts[names[plain_key(name)]] = Text(str(value), getattr(name, "place", "") or "--set")
+    if seq_len is None and "context" not in texts:
+        raise InputError(f"{spec.name} has no size named `context`, so give --seq-len")
+    return Sizes(texts | {"seq_len": "context" if seq_len is None else str(seq_len)})
+
+
+def _stack(spec: Spec, blocks: Mapping[str, Block], sizes: Sizes) -> tuple[Layer, ...]:
+    layers: list[Layer] = []
+    repeated = 0
+    for entry in spec.stack:
+        name = entry if isinstance(entry, str) else entry.block
+        if name not in blocks:
+            raise fault(name, f"stack: {unknown('block', name, blocks)}")
+        if isinstance(entry, str):
+            layers.append(Layer(str(name), blocks[name], repeated=False))
+            continue
+        count = sizes.evaluate(parse_expression(entry.repeat), "repeat")
+        if repeated + count > MAX_LAYERS:
+            raise InputError(f"{spec.name} has {repeated + count:,} layers; the limit is {MAX_LAYERS:,}")
+        layers += [Layer(f"layer{repeated + n}", blocks[name], repeated=True) for n in range(count)]
+        repeated += count
+    if not repeated and any(not isinstance(entry, str) for entry in spec.stack):
+        raise InputError(f"{spec.name} has 0 layers; it needs at least 1")
+    if not layers or layers[0].block.input is not None or not layers[-1].block.is_loss:
+        raise InputError(
+            f"the `stack` of {spec.name} must open with a block that has no input and end with a cross_entropy"
+        )
+    if len({layer.name for layer in layers}) < len(layers):
+        raise InputError(f"the `stack` of {spec.name} names a block twice; use `repeat` for that")
+    for before, after in pairwise(layer.block for layer in layers):
+        if before.is_loss or after.input is None or after.input.dims != before.output.dims:
+            takes = " ".join(after.input.dims) if after.input else "no input"
+            gives = "the loss" if before.is_loss else " ".join(before.output.dims)
+            raise fault(after.name, f"the block {after.name} takes {takes}, but {before.name} gives {gives}")
+    return tuple(layers)
+
+
+def _ties(spec: Spec, layers: tuple[Layer, ...], sizes: Sizes) -> dict[Parameter, Parameter]:
+    parameters = {
+        f"{layer.name}.{tensor.name}": (layer.name, tensor)
+        for layer in layers
+        if not layer.repeated
+        for tensor in layer.block.parameters
+    }
+    ties = {}
+    for user, text in spec.ties.items():
+        owner = conditional(text, sizes)
+        if owner is None:
+            continue
+        for name in (user, owner):
+            if name not in parameters:
+                raise fault(text, f"ties: {unknown('parameter', name, parameters)}")
+        if owner in spec.ties or parameters[user][1].dims != parameters[owner][1].dims:
+            raise fault(text, f"ties: {owner} must have the dims of {user}, and not be tied itself")
+        ties[parameters[user]] = parameters[owner]
+    return ties

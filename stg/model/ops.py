@@ -1,0 +1,240 @@
+"""The op kinds. Each declares its shapes, its FLOPs and what its gradient reads.
+
+The forward tensors that a gradient reads are the ones that training must save, so memory follows from
+this table too.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from stg.errors import InputError
+from stg.model.graph import Op, Role, Tensor
+from stg.model.sizes import Number
+
+SizeOf = Callable[[str], Number]
+Dims = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What an op gives back: the dims of its result, and tensors that only its gradient reads."""
+
+    dims: Dims
+    whole: Dims = ()
+    dtype: str | None = None
+    extras: tuple[Tensor, ...] = ()
+
+
+@dataclass(frozen=True)
+class OpKind:
+    op_class: str
+    flops: Callable[[Op, SizeOf], Number]
+    # Kinds without `shape` are made by autodiff or lowering, and cannot be written in a spec.
+    shape: Callable[[Sequence[Tensor], Dims | None], Shape] | None = None
+    usage: str = ""
+    operands: tuple[int, int] = (1, 1)
+    index_operands: tuple[int, ...] = ()
+    flags: frozenset[str] = frozenset()
+    # What the kind `<name>_grad` reads beside the result's gradient.
+    saves: Callable[[Op], tuple[Tensor, ...]] = field(default=lambda op: op.inputs)
+    # How results combine when ranks each cover part of a dim that the result lacks.
+    reduction: Literal["sum", "max"] = "sum"
+    # For an op that needs collectives midway: the ops that compute it.
+    stages: Callable[[Op], tuple[Op, ...]] | None = None
+
+
+def elements(dims: Sequence[str], size: SizeOf) -> Number:
+    return math.prod(size(dim) for dim in dims)
+
+
+def _per_element(flops: int) -> Callable[[Op, SizeOf], Number]:
+    return lambda op, size: flops * elements(op.dims, size)
+
+
+def _per_activation(op: Op, size: SizeOf) -> Number:
+    """One operation per element gathered or scattered, however large the table is."""
+    rows = next(tensor for tensor in (*op.outputs, *op.inputs) if tensor.role is Role.ACTIVATION)
+    return elements(rows.dims, size)
+
+
+def _attention_flops(key_products: int, value_products: int) -> Callable[[Op, SizeOf], Number]:
+    """Count matrix products as large as QK and as PV. A causal kernel skips half of each."""
+
+    def flops(op: Op, size: SizeOf) -> Number:
+        query, key, value = op.outputs if op.kind == "attention_grad" else op.inputs
+        scores = elements(query.dims[:-1], size) * size(key.dims[1])
+        widths = key_products * size(key.dims[-1]) + value_products * size(value.dims[-1])
+        return (1 if "causal" in op.flags else 2) * scores * widths
+
+    return flops
+
+
+def _spelled(tensor: Tensor) -> str:
+    return f"{tensor.name}[{' '.join(tensor.dims)}]"
+
+
+def _einsum_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    left, right = operands
+    if result is None:
+        raise InputError("einsum needs the dims of its result, as in `einsum(x, w) -> B S F`")
+    for dim in {*left.dims, *right.dims, *result}:
+        if (dim in left.dims) + (dim in right.dims) + (dim in result) < 2:
+            raise InputError(
+                f"in einsum of {_spelled(left)} and {_spelled(right)} -> {' '.join(result)}, "
+                "each dim must stand in at least two of the three tensors"
+            )
+    return Shape(result)
+
+
+def _broadcast_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    widest = max(operands, key=lambda tensor: len(tensor.dims))
+    for tensor in operands:
+        if not set(tensor.dims) <= set(widest.dims):
+            raise InputError(f"{_spelled(tensor)} has a dim that {_spelled(widest)} lacks")
+    return Shape(widest.dims)
+
+
+def _norm_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    x, *weights = operands
+    for weight in weights:
+        if weight.dims != x.dims[-len(weights[0].dims) :]:
+            raise InputError(f"{_spelled(weight)} must have the last dims of {_spelled(x)}")
+    return Shape(x.dims, whole=weights[0].dims)
+
+
+def _rope_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    return Shape(operands[0].dims, whole=operands[0].dims[-1:])
+
+
+def _attention_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    query, key, value = operands
+    if (
+        min(len(query.dims), len(key.dims)) < 3
+        or (query.dims[0], query.dims[-1]) != (key.dims[0], key.dims[-1])
+        or key.dims[:-1] != value.dims[:-1]
+        or not set(key.dims[2:-1]) <= set(query.dims[2:-1])
+    ):
+        raise InputError(
+            f"attention got {_spelled(query)}, {_spelled(key)} and {_spelled(value)}. Each must be batch, "
+            "position, heads, width; keys and values must have the same heads, which queries have too"
+        )
+    return Shape(
+        (*query.dims[:-1], value.dims[-1]),
+        whole=(query.dims[1], key.dims[1], key.dims[-1], value.dims[-1]),
+        extras=(Tensor("logsumexp", query.dims[:-1], dtype="fp32"),),
+    )
+
+
+def _embedding_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    indices, table = operands
+    if set(table.dims) & set(indices.dims):
+        raise InputError(f"{_spelled(table)} must share no dim with {_spelled(indices)}")
+    return Shape((*indices.dims, *table.dims[1:]))
+
+
+def _cross_entropy_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    logits, labels = operands
+    if logits.dims[:-1] != labels.dims:
+        raise InputError(f"{_spelled(logits)} must have the dims of {_spelled(labels)}, then the classes")
+    extras = (Tensor("exp", logits.dims, dtype="fp32"), Tensor("exp_total", labels.dims, dtype="fp32"))
+    return Shape(labels.dims, dtype="fp32", extras=extras)
+
+
+def _cross_entropy_stages(op: Op) -> tuple[Op, ...]:
+    """Split where a vocabulary cut over ranks must combine: the maximum, the label's logit, the total."""
+    logits, labels = op.inputs
+    loss, exponentials, total = op.outputs
+    peak, picked = (replace(loss, name=f"{op.step}.{name}") for name in ("max", "label_logit"))
+    return (
+        replace(op, step=f"{op.step}.max", kind="row_max", inputs=(logits,), outputs=(peak,)),
+        replace(
+            op,
+            step=f"{op.step}.exp",
+            kind="exponentials",
+            inputs=(logits, peak, labels),
+            outputs=(picked, total, exponentials),
+        ),
+        # Every rank needs the whole total for its part of the gradient.
+        replace(op, kind="log_loss", inputs=(picked, total), outputs=(loss,), replicated=True),
+    )
+
+
+def _activation(name: str, flops: int, gated: bool = False) -> dict[str, OpKind]:
+    usage, count = (f"{name}(gate, x)", 2) if gated else (f"{name}(x)", 1)
+    return {
+        name: OpKind("elementwise", _per_element(flops), _broadcast_shape, usage, (count, count)),
+        f"{name}_grad": OpKind("elementwise", _per_element(2 * flops)),
+    }
+
+
+def _norm(name: str, flops: int, usage: str, operands: tuple[int, int]) -> dict[str, OpKind]:
+    return {
+        name: OpKind("norm", _per_element(flops), _norm_shape, usage, operands, saves=lambda op: op.inputs[:2]),
+        f"{name}_grad": OpKind("norm", _per_element(2 * flops)),
+    }
+
+
+KINDS: dict[str, OpKind] = {
+    "einsum": OpKind("gemm", _per_element(2), _einsum_shape, "einsum(x, w, bias=b) -> DIMS", (2, 2)),
+    "add": OpKind(
+        "elementwise",
+        lambda op, size: (len(op.inputs) - 1) * elements(op.dims, size),
+        _broadcast_shape,
+        "add(x, y, ...)",
+        (1, 64),
+    ),
+    "sum": OpKind("elementwise", _per_element(1)),
+    "mul": OpKind("elementwise", _per_element(1), _broadcast_shape, "mul(x, y)", (2, 2)),
+    "mul_grad": OpKind("elementwise", _per_element(2)),
+    **_activation("relu", 1),
+    **_activation("silu", 4),
+    **_activation("gelu", 8),
+    **_activation("swiglu", 5, gated=True),
+    **_activation("geglu", 9, gated=True),
+    **_norm("rmsnorm", 4, "rmsnorm(x, weight)", (2, 2)),
+    **_norm("layernorm", 7, "layernorm(x, weight, bias)", (2, 3)),
+    "rope": OpKind("elementwise", _per_element(3), _rope_shape, "rope(x)", saves=lambda op: ()),
+    "rope_grad": OpKind("elementwise", _per_element(3)),
+    "attention": OpKind(
+        "attention",
+        _attention_flops(1, 1),
+        _attention_shape,
+        "attention(q, k, v, causal=true)",
+        (3, 3),
+        flags=frozenset({"causal"}),
+        saves=lambda op: (*op.inputs, *op.outputs),
+    ),
+    # Two products for each forward one, and QK again since the scores are not saved.
+    "attention_grad": OpKind("attention", _attention_flops(3, 2)),
+    "embedding": OpKind(
+        "embedding",
+        _per_activation,
+        _embedding_shape,
+        "embedding(indices, table)",
+        (2, 2),
+        index_operands=(0,),
+        saves=lambda op: op.inputs[:1],
+    ),
+    "embedding_grad": OpKind("embedding", _per_activation),
+    "cross_entropy": OpKind(
+        "loss",
+        _per_element(4),
+        _cross_entropy_shape,
+        "cross_entropy(logits, labels)",
+        (2, 2),
+        index_operands=(1,),
+        saves=lambda op: (*op.outputs[1:], op.inputs[1]),
+        stages=_cross_entropy_stages,
+    ),
+    "row_max": OpKind("loss", _per_element(1), reduction="max"),
+    "exponentials": OpKind("loss", _per_element(3)),
+    "log_loss": OpKind("loss", _per_element(2)),
+    "cross_entropy_grad": OpKind("loss", _per_element(2)),
+}
+
+
+def flops(op: Op, size: SizeOf) -> Number:
+    """Two per multiply-add."""
+    return KINDS[op.kind].flops(op, size)

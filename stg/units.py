@@ -1,0 +1,48 @@
+"""Number formats, and quantities as people read them."""
+
+from typing import Literal
+
+Dtype = Literal["fp32", "bf16", "fp16"]
+
+ELEMENT_BYTES: dict[str, int] = {"fp32": 4, "bf16": 2, "fp16": 2, "int64": 8}
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, int(number**0.5) + 2) if d * d <= number and number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def _scaled(value: float, step: int, units: tuple[str, ...]) -> str:
+    for unit in units:
+        if abs(value) < step or unit == units[-1]:
+            break
+        value /= step
+    return f"{value:.4g} {unit}".rstrip() if abs(value) < 1e4 else f"{value:,.0f} {unit}".rstrip()
+
+
+def memory_text(size_bytes: float) -> str:
+    return _scaled(size_bytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def disk_text(size_bytes: float) -> str:
+    return _scaled(size_bytes, 1000, ("B", "kB", "MB", "GB", "TB"))
+
+
+def time_text(duration_ns: float) -> str:
+    return _scaled(duration_ns, 1000, ("ns", "us", "ms", "s"))
+
+
+def flops_text(flops: float) -> str:
+    return _scaled(flops, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+
+
+def count_text(count: float) -> str:
+    return _scaled(count, 1000, ("", "K", "M", "B", "T")).replace(" ", "")
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
