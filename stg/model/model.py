@@ -156,7 +156,8 @@ def _ties(spec: Spec, layers: tuple[Layer, ...], sizes: Sizes) -> dict[Parameter
         for name in (user, owner):
             if name not in parameters:
                 raise fault(text, f"ties: {unknown('parameter', name, parameters)}")
-        if owner in spec.ties or parameters[user][1].dims != parameters[owner][1].dims:
-            raise fault(text, f"ties: {owner} must have the dims of {user}, and not be tied itself")
+        earlier = list(parameters).index(owner) < list(parameters).index(user)
+        if not earlier or owner in spec.ties or parameters[user][1].dims != parameters[owner][1].dims:
+            raise fault(text, f"ties: {owner} must come before {user}, have its dims, and not be tied itself")
         ties[parameters[user]] = parameters[owner]
     return ties

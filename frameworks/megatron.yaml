@@ -1,0 +1,8 @@
+schema_version: 1
+description: Megatron-Core with Transformer Engine
+gradient_dtype: fp32
+vocab_multiple: 128
+fuse_projections: true
+overlap_grad_reduce: true
+bucket_elements: 40_000_000
+bucket_elements_per_rank: 1_000_000

@@ -1,0 +1,58 @@
+"""A logical trace, changed so that ASTRA-sim finishes it and times it right."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stg.astra.relays import relay_messages
+from stg.astra.tiers import split_by_tier
+from stg.hardware.placement import Placement, lone_pair
+from stg.hardware.topology import Device, Topology
+from stg.trace.template import Kind, Template, Work, ints, single
+from stg.trace.trace import Trace, make_cohorts
+
+
+@dataclass(frozen=True)
+class Export:
+    trace: Trace
+    placement: Placement
+
+
+def export(trace: Trace, topology: Topology, placement: Placement, tiered: bool, roofline_dtype: str | None) -> Export:
+    """`roofline_dtype` is the dtype of the one peak rate in the settings, if ASTRA-sim's roofline is on."""
+    if trace.ranks == 1:
+        trace, placement = _with_idle_rank(trace), lone_pair(topology)
+    if tiered:
+        trace = split_by_tier(trace, placement)
+    templates = [_in_fixed_order(cohort.template) for cohort in trace.cohorts]
+    if roofline_dtype:
+        templates = [_for_one_peak_rate(template, topology.device, roofline_dtype) for template in templates]
+    cohorts = (replace(cohort, template=new) for cohort, new in zip(trace.cohorts, templates, strict=True))
+    trace = Trace(tuple(cohorts), trace.groups)
+    return Export(relay_messages(trace, placement) if tiered else trace, placement)
+
+
+def _with_idle_rank(trace: Trace) -> Trace:
+    """ASTRA-sim crashes on a network of one device, on a file with no node, and on a node with no work."""
+    idle = single(Work("idle", Kind.COMPUTE, "compute", size_bytes=1, flops=1, op_class="idle"), 1000)
+    return Trace((*trace.cohorts, *make_cohorts(idle, ints([1]), {}, {})), trace.groups)
+
+
+def _in_fixed_order(template: Template) -> Template:
+    """Chain all that takes a rank's one communication slot.
+
+    Left open, two members of a group could each take the slot for a different collective, and wait for ever.
+    """
+    holders = np.flatnonzero((template.kind == Kind.COLLECTIVE) | (template.kind == Kind.SEND))
+    return template.with_edges(holders[:-1], holders[1:])
+
+
+def _for_one_peak_rate(template: Template, device: Device, dtype: str) -> Template:
+    """Scale the FLOPs of kernels in other dtypes, so that they take their own time at this dtype's rate."""
+    peak = device.peak_flops(dtype)
+    changes = {}
+    for number, work in enumerate(template.works):
+        own_peak = device.peak_flops(work.dtype) if work.dtype else None
+        if peak and own_peak and own_peak != peak:
+            changes[number] = {"flops": max(1, round(work.flops * peak / own_peak)), "unscaled_flops": work.flops}
+    return template.with_works(changes)

@@ -1,0 +1,54 @@
+#!/bin/sh
+# Runs this bundle in ASTRA-sim:  ./run.sh PATH/TO/AstraSim_Analytical_Congestion_Unaware [its options]
+# The variable ASTRA_SIM can name the binary instead. Its output is also kept in log/run.log.
+set -u
+ranks=@RANKS@
+
+binary=${ASTRA_SIM:-}
+case ${1:--} in
+-*) ;;
+*) binary=$1 && shift ;;
+esac
+found=$(command -v -- "$binary")
+if [ ! -f "$found" ] || [ ! -x "$found" ]; then
+    echo "run.sh: '$binary' is not a program. Give the path of ASTRA-sim's binary, or set ASTRA_SIM." >&2
+    exit 2
+fi
+case $found in
+/*) ;;
+*) found=$PWD/$found ;;
+esac
+
+# Paths stay relative, because ASTRA-sim ignores a group file whose path holds the word "empty".
+CDPATH='' cd -- "$(dirname -- "$0")" && mkdir -p log || exit 2
+
+# ASTRA-sim keeps every rank's file open.
+needed=$((ranks + 64))
+if [ "$(ulimit -n)" != unlimited ] && [ "$(ulimit -n)" -lt "$needed" ] && ! ulimit -n "$needed"; then
+    echo "run.sh: ASTRA-sim needs $needed open files, which is over this shell's limit (ulimit -Hn)." >&2
+    exit 2
+fi
+
+"$found" \
+    --workload-configuration=workload \
+    --comm-group-configuration=comm_groups.json \
+    --system-configuration=system.json \
+    --network-configuration=network.yml \
+    --remote-memory-configuration=remote_memory.json \
+    "$@" 2>&1 | tee log/run.log
+
+# ASTRA-sim's own exit status means nothing: a deadlock exits 0.
+awk -v ranks="$ranks" '
+    match($0, /sys\[[0-9]+\] finished, [0-9]+/) {
+        split(substr($0, RSTART, RLENGTH), words, " ")
+        if (!(words[1] in seen)) finished++
+        seen[words[1]] = 1
+        if (words[3] + 0 > longest) longest = words[3] + 0
+    }
+    END {
+        if (finished < ranks) {
+            printf "Only %d of %d ranks finished.\n", finished, ranks
+            exit 1
+        }
+        printf "All %d ranks finished. The step took %.6f s.\n", ranks, longest / 1e9
+    }' log/run.log

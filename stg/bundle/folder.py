@@ -1,0 +1,134 @@
+"""A bundle's folder appears whole or not at all, and never takes the place of anything else."""
+
+import errno
+import fcntl
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from stg.errors import InputError
+from stg.units import disk_text
+
+GENERATOR = "stg"
+# What stg and run.sh put into a bundle. Anything else in it is the user's, and outlives a replacement.
+_OURS = re.compile(
+    r"workload\.\d+\.et|comm_groups\.json|system\.json|network\.yml|remote_memory\.json|run\.sh|manifest\.json|log"
+)
+
+
+def check_target(output: Path, size_bytes: int, files: int) -> None:
+    """Refuse a folder that is not ours to replace, or a disk that cannot hold the bundle."""
+    try:
+        target = Path(os.path.realpath(output))
+        if target.exists():
+            _check_replaceable(output, target)
+        parent = next(folder for folder in target.parents if folder.exists())
+        if not parent.is_dir():
+            raise InputError(f"cannot write {output}: {parent} is a file")
+        disk = os.statvfs(parent)
+    except OSError as error:
+        raise InputError(f"cannot write {output}: {error.strerror}") from None
+    needed, free = size_bytes + files * disk.f_frsize, disk.f_bavail * disk.f_frsize
+    if needed > free:
+        raise InputError(
+            f"the bundle needs {disk_text(needed)}, but the disk of {output} has {disk_text(free)} free. "
+            "Free some room, choose another -o, or use a smaller --global-batch."
+        )
+    if disk.f_files and files > disk.f_favail:
+        raise InputError(f"the bundle has {files:,} files, but the disk of {output} can take {disk.f_favail:,} more")
+
+
+def _check_replaceable(output: Path, target: Path) -> None:
+    if not target.is_dir():
+        raise InputError(f"{output} is a file. Give -o a new folder, an empty one, or an earlier bundle.")
+    if any(target.iterdir()) and not _is_bundle(target):
+        raise InputError(
+            f"{output} holds files that stg did not write, so it is left alone. "
+            "Give -o a new folder, an empty one, or an earlier bundle."
+        )
+    if Path.cwd().is_relative_to(target) or target.is_mount():
+        raise InputError(
+            f"a bundle replaces its folder whole, which it cannot do to the current folder or a mount point. "
+            f"Use -o {output / 'bundle'}."
+        )
+
+
+def _is_bundle(folder: Path) -> bool:
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(manifest, dict) and manifest.get("generator") == GENERATOR
+
+
+@contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """A hidden folder to write into, which takes the place of `output` if the block ends well."""
+    target = Path(os.path.realpath(output))
+    created = [folder for folder in target.parents if not folder.exists()]
+    work = target.with_name(f".{target.name[:100]}.stg-{secrets.token_hex(4)}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(target)
+        work.mkdir()
+        with _locked(work):
+            (work / "new").mkdir()
+            yield work / "new"
+            _swap(work, output, target)
+    except OSError as error:
+        cause = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
+        raise InputError(f"cannot write {output}: {cause}. Nothing was changed.") from None
+    finally:
+        _settle(work, target)
+        for folder in created:
+            with suppress(OSError):
+                folder.rmdir()  # fails, as it should, once the bundle is inside
+
+
+def _swap(work: Path, output: Path, target: Path) -> None:
+    if target.exists():
+        _check_replaceable(output, target)
+        target.rename(work / "old")
+    (work / "new").rename(target)
+
+
+def _settle(work: Path, target: Path) -> None:
+    """Finish or undo a swap, wherever it was cut off, and remove the work folder."""
+    old = work / "old"
+    if old.exists() and not target.exists():
+        old.rename(target)
+    elif old.exists():
+        for path in old.iterdir():
+            if not _OURS.fullmatch(path.name):
+                path.rename(target / path.name)
+    shutil.rmtree(work, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Whether this process got the folder's lock, which the system frees however the process ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held = True
+        except OSError:
+            held = False
+        yield held
+    finally:
+        os.close(descriptor)
+
+
+def _remove_abandoned(target: Path) -> None:
+    """Clear up after a writer that was killed outright."""
+    pattern = re.compile(rf"\.{re.escape(target.name[:100])}\.stg-[0-9a-f]{{8}}")
+    for path in target.parent.iterdir():
+        if pattern.fullmatch(path.name):
+            with suppress(OSError), _locked(path) as abandoned:
+                if abandoned:
+                    _settle(path, target)

@@ -1,0 +1,60 @@
+"""`manifest.json`: what a bundle is, and all that it takes to write it again."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from stg.astra.export import Export
+from stg.astra.tiers import varying_dimensions
+from stg.bundle.folder import GENERATOR
+from stg.inputs.checked import to_document
+from stg.synth.prediction import Prediction
+from stg.version import __version__
+
+SCHEMA_VERSION = 1
+
+
+def group_entries(exported: Export, gpus_per_domain: int) -> dict[str, dict[str, Any]]:
+    placement, groups = exported.placement, exported.trace.groups
+    names = [dimension.tier.name for dimension in placement.dimensions]
+    leaves = [stride >= gpus_per_domain for stride in placement.strides]
+    entries = {}
+    for (number, group), varies in zip(groups.items(), varying_dimensions(exported.trace, placement).tolist(), strict=True):
+        entries[str(number)] = {
+            "purposes": group.purposes,
+            "size": len(group.members),
+            "tiers": list(dict.fromkeys(name for name, used in zip(names, varies, strict=True) if used)),
+            "crosses_domains": any(leaving and used for leaving, used in zip(leaves, varies, strict=True)),
+        }
+    return entries
+
+
+def manifest_file(prediction: Prediction, exported: Export, groups: dict[str, dict[str, Any]]) -> bytes:
+    setup = prediction.setup
+    mesh, per_domain = setup.mesh, setup.placement.gpus_per_domain
+    ranks = np.arange(mesh.ranks)
+    columns = {"rank": ranks} | {axis: mesh.coordinate(axis, ranks) for axis in mesh.names}
+    columns["domain"] = ranks // per_domain
+    rows = [dict(zip(columns, row, strict=True)) for row in np.column_stack(list(columns.values())).tolist()]
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "generator": GENERATOR,
+        "stg_version": __version__,
+        "job": setup.job_document(),
+        "idle_ranks": list(range(mesh.ranks, exported.trace.ranks)),
+        "stages": [
+            {"pipeline_rank": number % setup.strategy.pp, "first": stage[0].name, "last": stage[-1].name}
+            for number, stage in enumerate(setup.stages)
+        ],
+        **to_document(setup.request.sources),
+    }
+    # One line for each group and rank keeps the file small enough to read.
+    head = msgspec.json.format(msgspec.json.encode(document, enc_hook=str), indent=1).removesuffix(b"\n}")
+    group_lines = (b'  "%s": %s' % (n.encode(), msgspec.json.encode(g, enc_hook=str)) for n, g in groups.items())
+    rank_lines = (b"  " + msgspec.json.encode(row) for row in rows)
+    return b'%s,\n "groups": {\n%s\n },\n "ranks": [\n%s\n ]\n}\n' % (
+        head,
+        b",\n".join(group_lines),
+        b",\n".join(rank_lines),
+    )

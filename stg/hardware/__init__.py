@@ -1,0 +1,1 @@
+"""Devices, links, and what work costs on them. Nothing here knows the model."""

@@ -1,0 +1,90 @@
+"""A cluster's hardware: one kind of device, and tiers of links from the fastest outwards."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from stg.errors import InputError
+from stg.inputs.checked import Count, SchemaVersion, Share, convert
+from stg.inputs.documents import read_document
+from stg.inputs.presets import find, preset_paths
+
+Bandwidth = Annotated[float, Meta(ge=1e-3, le=1e12, extra={"unit": "GB/s"})]
+Microseconds = Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "us"})]
+Rate = Annotated[float, Meta(ge=1e-3, le=1e12, extra={"unit": "TFLOP/s"})]
+
+
+class Rates(Struct, frozen=True, omit_defaults=True):
+    """Dense peak TFLOP/s."""
+
+    fp32: Rate | None = None
+    bf16: Rate | None = None
+    fp16: Rate | None = None
+    fp8: Rate | None = None
+    fp4: Rate | None = None
+
+
+class Device(Struct, frozen=True):
+    name: str
+    tflops: Rates
+    memory: Annotated[float, Meta(gt=0, le=1e12, extra={"unit": "GiB"})]
+    memory_bandwidth: Bandwidth
+    gemm_efficiency: Share = 0.7
+    attention_efficiency: Share = 0.45
+    memory_efficiency: Share = 0.8
+    kernel_latency: Microseconds = 2.5
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.memory * 2**30)
+
+    def peak_flops(self, dtype: str) -> float | None:
+        tflops: float | None = getattr(self.tflops, dtype)
+        return None if tflops is None else tflops * 1e12
+
+
+class Tier(Struct, frozen=True):
+    """`size` members of the tier below, joined by links. The last tier may leave `size` open."""
+
+    name: str
+    kind: Literal["switch", "ring", "mesh"]
+    bandwidth: Bandwidth  # per device and direction, over all of its links in this tier
+    latency: Microseconds  # of one message; on a ring, of one hop
+    size: Count | None = None
+    efficiency: Share = 1.0
+    oversubscription: Annotated[float, Meta(ge=1, le=1e6)] = 1.0
+
+
+class Topology(Struct, frozen=True, kw_only=True):
+    schema_version: SchemaVersion = 1
+    name: str = ""
+    description: str = ""
+    device: Device
+    tiers: tuple[Tier, ...]
+    sources: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not 1 <= len(self.tiers) <= 8 or len({tier.name for tier in self.tiers}) < len(self.tiers):
+            raise InputError("a topology needs 1 to 8 tiers, each with a name of its own")
+        for tier in self.tiers:
+            if tier.size is None and (tier is not self.tiers[-1] or tier.kind == "mesh"):
+                raise InputError(f"the tier {tier.name} needs a size; only a last switch or ring may have none")
+
+    @property
+    def domain_tiers(self) -> tuple[Tier, ...]:
+        """The tiers of a scale-up domain: the first, or all the rings of a torus."""
+        rings = next((n for n, tier in enumerate(self.tiers) if tier.kind != "ring"), len(self.tiers))
+        return self.tiers[: max(rings, 1)]
+
+
+def topology_presets() -> dict[str, Path]:
+    return preset_paths("topologies")
+
+
+def load_topology(name: str) -> Topology:
+    path = find(name, "topology", topology_presets())
+    document: dict[str, Any] = read_document(path)
+    topology = convert(document, Topology, str(path))
+    return replace(topology, name=topology.name or path.stem)

@@ -1,0 +1,1 @@
+"""How a model is cut over ranks. Nothing here knows the hardware."""

@@ -1,0 +1,46 @@
+"""Which layers each pipeline stage holds."""
+
+from bisect import bisect_left, bisect_right
+from itertools import accumulate, pairwise
+
+from stg.model.model import Layer, Model
+
+
+def split_stages(model: Model, count: int) -> list[tuple[Layer, ...]]:
+    """Layers that divide go evenly, as in Megatron. Otherwise stages are balanced by FLOPs, head included."""
+    repeated = [index for index, layer in enumerate(model.layers) if layer.repeated]
+    if repeated and len(repeated) % count == 0:
+        each = len(repeated) // count
+        cuts = [0, *repeated[each::each], len(model.layers)]
+    else:
+        cuts = balanced_cuts([max(1, model.forward_flops[layer.block]) for layer in model.layers], count)
+    return [model.layers[start:end] for start, end in pairwise(cuts)]
+
+
+def balanced_cuts(costs: list[int], count: int) -> list[int]:
+    """Bounds of `count` runs, none empty, whose heaviest is as light as can be.
+
+    Later runs take the spare items, since the first stage keeps the most activations alive.
+    """
+    totals = [0, *accumulate(costs)]
+
+    def furthest_cuts(limit: int) -> list[int]:
+        cuts = [0]
+        for _ in range(count):
+            cuts.append(bisect_right(totals, totals[cuts[-1]] + limit) - 1)
+        return cuts
+
+    low, high = max(costs), totals[-1]
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if furthest_cuts(middle)[-1] == len(costs) else (middle + 1, high)
+    furthest = furthest_cuts(low)
+    cuts = [len(costs)]
+    for runs_before in range(count - 1, 0, -1):
+        end = cuts[-1]
+        earliest = max(runs_before, bisect_left(totals, totals[end] - low))
+        latest = min(end - 1, furthest[runs_before])
+        # The slack breaks ties, which the embedding's cost of next to nothing would otherwise decide.
+        fair = totals[end] * runs_before // (runs_before + 1) - runs_before
+        cuts.append(min(range(earliest, latest + 1), key=lambda cut: abs(totals[cut] - fair)))
+    return [0, *reversed(cuts)]

@@ -1,0 +1,116 @@
+"""The fastest plan that fits, for a job that gives no degree.
+
+Plans are taken in order of a quick lower bound on their step time, and estimated in full until the bound
+passes the best found.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stg.errors import InputError
+from stg.synth.holdings import holdings_of
+from stg.synth.job import DEGREES
+from stg.synth.memory import memory_of
+from stg.synth.pieces import Blocks, lower_blocks
+from stg.synth.prediction import Prediction
+from stg.synth.request import Request
+from stg.synth.setup import Setup, Strategy, make_setup, stated_strategy, tensor_degrees
+from stg.units import divisors, memory_text
+
+# The estimate leaves out the allocator's slack and the libraries' own buffers, so plans keep this free.
+MEMORY_HEADROOM = 0.1
+MAX_VPP = 8
+MICRO_BATCHES = (1, 2, 4, 8)
+# A plan that could gain less than this is not estimated: the gain is far inside the model's own error.
+WORTHWHILE_GAIN = 0.005
+
+
+@dataclass(frozen=True)
+class Choice:
+    prediction: Prediction
+    considered: int | None  # None where the job gave the plan itself
+
+
+def choose(request: Request) -> Choice:
+    if any(getattr(request.job, degree) is not None for degree in DEGREES):
+        return Choice(Prediction(make_setup(request, stated_strategy(request))), None)
+    candidates = sorted(_candidates(request), key=lambda candidate: candidate.bound_ns)
+    capacity = request.topology.device.memory_bytes
+    for budget in (capacity * (1 - MEMORY_HEADROOM), capacity):
+        best: Prediction | None = None
+        for candidate in candidates:
+            if best is not None and candidate.bound_ns > best.time.total_ns * (1 - WORTHWHILE_GAIN):
+                break
+            prediction = candidate.prediction
+            if candidate.first_rank_bytes() > budget or prediction.memory.peak_bytes > budget:
+                continue
+            if best is None or prediction.time.total_ns < best.time.total_ns:
+                best = prediction
+        if best is not None:
+            return Choice(best, len(candidates))
+    raise _nothing_fits(request, candidates)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    prediction: Prediction
+    bound_ns: int
+
+    def first_rank_bytes(self) -> int:
+        """The first pipeline rank is usually the fullest, and rules most plans out at a fraction of the cost."""
+        setup, blocks = self.prediction.setup, self.prediction.blocks
+        return memory_of(setup, blocks, holdings_of(setup, blocks, 0), 0).peak_bytes
+
+
+def _strategies(request: Request) -> Iterator[Strategy]:
+    job, layers = request.job, len(request.model.layers)
+    for tp in tensor_degrees(request):
+        sequence_parallel = request.seq_len % tp == 0 if job.sequence_parallel is None else job.sequence_parallel
+        for micro_batch in [job.micro_batch] if job.micro_batch else MICRO_BATCHES:
+            for pp in (n for n in divisors(job.gpus // tp) if n <= layers):
+                for vpp in range(1, min(MAX_VPP, layers // pp) + 1 if pp > 1 else 2):
+                    schedule = job.schedule or ("interleaved" if vpp > 1 else "1f1b")
+                    dp = job.gpus // (tp * pp)
+                    yield Strategy(tp, pp, vpp, dp, sequence_parallel and tp > 1, schedule, micro_batch)
+
+
+def _candidates(request: Request) -> list[_Candidate]:
+    candidates, errors = [], []
+    lowered: dict[object, Blocks] = {}
+    for strategy in _strategies(request):
+        try:
+            setup = make_setup(request, strategy)
+        except InputError as error:
+            errors.append(error)
+            continue
+        # A layer's cost does not depend on the pipeline, nor on more of the placement than tp covers.
+        placement = setup.placement
+        covered = zip(placement.dimensions, placement.strides, strict=True)
+        links = tuple(dimension for dimension, stride in covered if stride < strategy.tp)
+        key = (strategy.tp, strategy.micro_batch, strategy.dp > 1, links)
+        if key not in lowered:
+            lowered[key] = lower_blocks(setup)
+        candidates.append(_Candidate(Prediction(setup, lowered[key]), _bound_ns(setup, lowered[key])))
+    if not candidates:
+        raise InputError(f"no plan is legal for this job. With data parallelism alone, {errors[0]}")
+    return candidates
+
+
+def _bound_ns(setup: Setup, blocks: Blocks) -> int:
+    """A rank runs all its passes, after the first microbatch reaches it and before the last has left it."""
+    block_ns = {block: lowered.forward.elapsed_ns + lowered.backward.elapsed_ns for block, lowered in blocks.items()}
+    stage_ns = [sum(block_ns[layer.block] for layer in stage) for stage in setup.stages]
+    pp = setup.strategy.pp
+    return max(sum(stage_ns[:rank]) + setup.microbatches * sum(stage_ns[rank::pp]) for rank in range(pp))
+
+
+def _nothing_fits(request: Request, candidates: list[_Candidate]) -> InputError:
+    lightest = sorted(candidates, key=_Candidate.first_rank_bytes)[:8]
+    closest = min((candidate.prediction for candidate in lightest), key=lambda p: p.memory.peak_bytes)
+    strategy, device = closest.setup.strategy, request.topology.device
+    return InputError(
+        f"no plan fits {request.model.spec.name} on {request.job.gpus:,} x {device.name} with "
+        f"{memory_text(device.memory_bytes)} each. The closest, --tp {strategy.tp} --pp {strategy.pp}, needs "
+        f"{memory_text(closest.memory.peak_bytes)}. Use more GPUs or a shorter --seq-len, or give those degrees "
+        "to go ahead all the same."
+    )

@@ -1,0 +1,1 @@
+"""The event engine. Nothing here knows the model."""

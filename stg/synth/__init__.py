@@ -1,0 +1,1 @@
+"""A job, lowered to a trace, with its memory and its step time."""

@@ -1,0 +1,57 @@
+"""The options that describe a job. Flags, YAML keys and Python keywords all come from this one table."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from stg.inputs.checked import SchemaVersion
+from stg.parallel.schedules import ScheduleName
+from stg.units import Dtype
+
+MAX_GPUS = 2**20
+DEGREES = ("tp", "cp", "pp", "vpp", "ep", "etp", "dp")
+
+Degree = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
+Amount = Annotated[int, Meta(ge=1, le=2**30)]
+
+
+def _help(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """None leaves an option to its default, or to the planner."""
+
+    schema_version: SchemaVersion = 1
+    model: Annotated[str, _help("A preset, a spec file, or a Hugging Face config.json or its folder.")]
+    set: Annotated[
+        dict[str, Any], _help("Change a size (layers=4), topology.KEY or framework.KEY. May be repeated.")
+    ] = {}
+    topology: Annotated[str, _help("A preset or a file.")] = "nvl72"
+    gpus: Annotated[Degree, _help("tp x dp x pp.")]
+    gpus_per_domain: Annotated[
+        Degree | None, _help("GPUs used in each NVLink domain. By default the most that cut all groups evenly.")
+    ] = None
+    tp: Annotated[Degree | None, _help("Tensor-parallel degree. With no degree given, stg chooses all.")] = None
+    cp: Annotated[Literal[1] | None, _help("Context-parallel degree.")] = None
+    pp: Annotated[Degree | None, _help("Pipeline-parallel degree.")] = None
+    vpp: Annotated[Degree | None, _help("Chunks of layers on each pipeline rank.")] = None
+    ep: Annotated[Literal[1] | None, _help("Expert-parallel degree.")] = None
+    etp: Annotated[Literal[1] | None, _help("Tensor-parallel degree of the experts.")] = None
+    dp: Annotated[Degree | None, _help("Data-parallel degree. By default the GPUs that are left.")] = None
+    zero: Annotated[Literal[0, 1], _help("ZeRO stage; 1 shards the optimizer.")] = 1
+    sequence_parallel: Annotated[bool | None, _help("On by default when tp is above 1.")] = None
+    schedule: Annotated[ScheduleName | None, _help("By default 1f1b, or interleaved when vpp is above 1.")] = None
+    recompute: Annotated[Literal["none"], _help("Activation recomputation.")] = "none"
+    seq_len: Annotated[Amount | None, _help("Tokens in a sequence. By default the model's own length.")] = None
+    global_batch: Annotated[Amount | None, _help("Sequences in a step. By default 2 per GPU.")] = None
+    micro_batch: Annotated[Amount | None, _help("Sequences in a microbatch. By default 1.")] = None
+    dtype: Annotated[Dtype, _help("Of weights and activations.")] = "bf16"
+    framework: Annotated[str, _help("The software whose habits the trace follows: a preset or a file.")] = "megatron"
+    mode: Annotated[Literal["train"], _help("What one step does.")] = "train"
+    compute: Annotated[
+        Literal["replay", "roofline"], _help("Whether ASTRA-sim replays our durations or uses its own roofline.")
+    ] = "replay"
+    collectives: Annotated[
+        Literal["tiered", "logical"], _help("Split traffic by tier, or keep whole groups for your own network model.")
+    ] = "tiered"

@@ -1,0 +1,116 @@
+"""A sharded pass as the kernels and collectives that a framework launches, in their order."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from stg.model.graph import Role
+from stg.parallel.shard import Compute, Phase, Reshard, Step, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Ops launched as one. Values that pass only between them never reach memory, so are not listed."""
+
+    parts: tuple[Compute, ...]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @property
+    def name(self) -> str:
+        """Such as `attn.q+k+v.dgrad`."""
+        first = self.parts[0].op
+        steps = sorted(part.op.step for part in self.parts if part.op.kind == first.kind)
+        shared = commonprefix(steps).rpartition(".")[0]
+        joined = "+".join(step.removeprefix(f"{shared}.") for step in steps)
+        return ".".join(filter(None, (shared, joined, first.direction)))
+
+
+Launch = Kernel | Reshard
+
+
+def launches(forward: Phase, backward: Phase, fuse: bool) -> tuple[list[Launch], list[Launch]]:
+    readers: dict[Value, list[Step | None]] = defaultdict(list)
+    for phase in (forward, backward):
+        for step in phase.steps:
+            for value in step.inputs:
+                readers[value].append(step)
+        if phase.output:
+            readers[phase.output].append(None)
+    siblings = _siblings(forward) if fuse else {}
+    in_forward, in_backward = (_fused(phase.steps, siblings, readers) for phase in (forward, backward))
+    return _issue_early(in_forward), _issue_early(in_backward)
+
+
+def _siblings(forward: Phase) -> dict[str, Hashable]:
+    """For each step that multiplies by a weight, a key that it shares with those it can be fused with."""
+    siblings: dict[str, Hashable] = {}
+    for step in forward.steps:
+        if isinstance(step, Compute) and step.op.kind == "einsum":
+            activations = [value for value in step.inputs if value.tensor.role is not Role.PARAMETER]
+            if len(activations) == 1:
+                summed = frozenset(step.op.dims) - set(step.outputs[0].tensor.dims)
+                siblings[step.op.step] = (activations[0], summed, tuple(sorted(step.outputs[0].layout.partial)))
+    return siblings
+
+
+def _fused(
+    steps: Sequence[Step], siblings: dict[str, Hashable], readers: dict[Value, list[Step | None]]
+) -> list[Launch]:
+    """Sibling products become one, with the bias or the sum of terms that follows them as an epilogue."""
+    groups: dict[Hashable, list[Step]] = defaultdict(list)
+    product_group: dict[Value, Hashable] = {}
+    for step in steps:
+        key: Hashable = step
+        if isinstance(step, Compute) and step.op.kind == "einsum":
+            key = (siblings[step.op.step], step.op.direction) if step.op.step in siblings else step
+            product_group[step.outputs[0]] = key
+        elif isinstance(step, Compute) and step.op.kind == "add":
+            terms = [value for value in step.inputs if value.tensor.role is not Role.PARAMETER]
+            sources = {product_group.get(value) if readers[value] == [step] else None for value in terms}
+            key = (sources.pop() or step) if len(sources) == 1 else step
+        groups[key].append(step)
+    return _in_running_order([_launch(group, readers) for group in groups.values()])
+
+
+def _launch(group: list[Step], readers: dict[Value, list[Step | None]]) -> Launch:
+    if isinstance(group[0], Reshard):
+        return group[0]
+    parts = tuple(step for step in group if isinstance(step, Compute))
+    made = [value for part in parts for value in part.outputs]
+    inputs = dict.fromkeys(value for part in parts for value in part.inputs if value not in made)
+    outputs = [value for value in made if not readers[value] or any(r not in group for r in readers[value])]
+    return Kernel(parts, tuple(inputs), tuple(outputs))
+
+
+def _in_running_order(pending: list[Launch]) -> list[Launch]:
+    """A fused kernel stands where its first part stood, unless a later part's input is not there yet."""
+    unmade = {value for launch in pending for value in launch.outputs}
+    ordered = []
+    while pending:
+        launch = next(launch for launch in pending if unmade.isdisjoint(launch.inputs))
+        pending.remove(launch)
+        unmade.difference_update(launch.outputs)
+        ordered.append(launch)
+    return ordered
+
+
+def _issue_early(ordered: list[Launch]) -> list[Launch]:
+    """Issue a collective right after the kernel that makes its input, or else one kernel before its use.
+
+    So, as in Megatron, gathering a saved input again overlaps the input's gradient, and reducing that
+    gradient overlaps the weight's.
+    """
+    early: list[Launch] = []
+    for launch in ordered:
+        position = len(early)
+        if isinstance(launch, Reshard):
+            makers = [n for n, other in enumerate(early) if launch.source in other.outputs]
+            kernels = [n for n, other in enumerate(early) if isinstance(other, Kernel)]
+            if makers:
+                position = next((n for n in kernels if n > makers[0]), position)
+            elif kernels:
+                position = kernels[-1]
+        early.insert(position, launch)
+    return early

@@ -1,0 +1,79 @@
+"""The groups and peers of a job's ranks, and the timed work of talking to them."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from stg.collective import Collective
+from stg.hardware.network_cost import Span, collective_ns, message_ns, span_of
+from stg.synth.setup import Setup
+from stg.trace.template import Ints, Kind, Template, Work, ints
+from stg.trace.trace import Cohort, GroupTable, make_cohorts
+
+# Each kind of group: the mesh axes that it runs along, and its purpose in the manifest.
+GROUPS = {
+    "tp": (("tp",), "tensor parallel"),
+    "dp": (("dp",), "data parallel"),
+    "model": (("tp", "pp"), "model parallel"),
+    "world": (("tp", "dp", "pp"), "all ranks"),
+}
+# Later group slots are pairs across the pipeline, for tied weights: one slot for each pipeline rank.
+_FIRST_PAIR_SLOT = len(GROUPS)
+
+
+def group_size(setup: Setup, group: str) -> int:
+    return setup.mesh.size(GROUPS[group][0])
+
+
+@lru_cache(maxsize=64)
+def _group_span(setup: Setup, group: str) -> Span:
+    """Placement cuts every group evenly, so the first of a kind stands for all."""
+    return span_of(setup.placement, setup.mesh.offsets(GROUPS[group][0]))
+
+
+def _pair_span(setup: Setup, pipeline_rank: int, other: int) -> Span:
+    return span_of(setup.placement, ints([pipeline_rank, other]) * setup.mesh.stride("pp"))
+
+
+def collective_work(setup: Setup, name: str, collective: Collective, group: str, input_bytes: int) -> tuple[Work, int]:
+    slot = list(GROUPS).index(group)
+    work = Work(f"{name}.{collective.label}", Kind.COLLECTIVE, group, input_bytes, collective=collective, slot=slot)
+    return work, collective_ns(setup.placement, _group_span(setup, group), collective, input_bytes)
+
+
+def pair_reduce_work(setup: Setup, name: str, pipeline_rank: int, other: int, size_bytes: int) -> tuple[Work, int]:
+    reduce = Collective.ALL_REDUCE
+    slot = _FIRST_PAIR_SLOT + other
+    work = Work(f"{name}.{reduce.label}", Kind.COLLECTIVE, "tied", size_bytes, collective=reduce, slot=slot)
+    return work, collective_ns(setup.placement, _pair_span(setup, pipeline_rank, other), reduce, size_bytes)
+
+
+def message_work(
+    setup: Setup, what: str, kind: Kind, pipeline_rank: int, other: int, size_bytes: int
+) -> tuple[Work, int]:
+    """A peer's slot is its pipeline rank."""
+    name = f"{what}.{kind.name.lower()}"
+    work = Work(name, kind, name, size_bytes, slot=other)
+    return work, message_ns(setup.placement, _pair_span(setup, pipeline_rank, other), size_bytes)
+
+
+def bind(setup: Setup, template: Template, pipeline_rank: int, table: GroupTable) -> list[Cohort]:
+    """Fill a template's slots for all the ranks of one pipeline rank."""
+    mesh = setup.mesh
+    stride = mesh.stride("pp")
+    ranks = mesh.offsets([axis for axis in mesh.names if axis != "pp"]) + pipeline_rank * stride
+    groups: dict[int, Ints] = {}
+    peers: dict[int, Ints] = {}
+    for kind, slot in sorted({(work.kind, work.slot) for work in template.works if work.slot >= 0}):
+        if kind is not Kind.COLLECTIVE:
+            peers[slot] = ranks + (slot - pipeline_rank) * stride
+            continue
+        if slot < _FIRST_PAIR_SLOT:
+            axes, purpose = list(GROUPS.values())[slot]
+            offsets = mesh.offsets(axes)
+        else:
+            axes, purpose = ("pp",), "tied weights"
+            offsets = ints(sorted([pipeline_rank, slot - _FIRST_PAIR_SLOT])) * stride
+        origins, which = np.unique(mesh.origin(axes, ranks), return_inverse=True)
+        groups[slot] = ints([table.add(members, [purpose]) for members in np.add.outer(origins, offsets)])[which]
+    return make_cohorts(template, ranks, groups, peers)

@@ -1,0 +1,98 @@
+"""What a job would do on the real machine: its step time and memory, and where they go."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stg.sim.engine import run_trace
+from stg.sim.stream_rules import StreamRules
+from stg.synth.holdings import Holdings, holdings_of
+from stg.synth.memory import Memory, memory_of
+from stg.synth.pieces import Blocks, lower_blocks
+from stg.synth.setup import Setup
+from stg.synth.step import PASS_CLASS, step_trace
+from stg.trace.template import Kind
+from stg.trace.trace import Trace
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """The parts add up to the step. They are those of the busiest pipeline rank."""
+
+    compute_ns: int
+    tensor_parallel_ns: int  # collectives inside the layers that no kernel hides
+    pipeline_ns: int  # the bubble, and messages in flight
+    data_parallel_ns: int  # after the last backward pass: reductions and gathers
+    optimizer_ns: int
+
+    @property
+    def total_ns(self) -> int:
+        return self.compute_ns + self.tensor_parallel_ns + self.pipeline_ns + self.data_parallel_ns + self.optimizer_ns
+
+
+class Prediction:
+    """Each figure is worked out on first use, so the planner pays only for those that it looks at."""
+
+    def __init__(self, setup: Setup, blocks: Blocks | None = None) -> None:
+        self.setup = setup
+        self.blocks = blocks or lower_blocks(setup)
+
+    @cached_property
+    def holdings(self) -> list[Holdings]:
+        return [holdings_of(self.setup, self.blocks, rank) for rank in range(self.setup.strategy.pp)]
+
+    @cached_property
+    def memories(self) -> list[Memory]:
+        return [memory_of(self.setup, self.blocks, held, rank) for rank, held in enumerate(self.holdings)]
+
+    @property
+    def memory(self) -> Memory:
+        """Of the fullest rank."""
+        return max(self.memories, key=lambda memory: memory.peak_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.peak_bytes <= self.setup.request.topology.device.memory_bytes
+
+    def trace(self) -> Trace:
+        return step_trace(self.setup, self.blocks, self.holdings)
+
+    @cached_property
+    def time(self) -> StepTime:
+        setup = self.setup
+        run = run_trace(step_trace(setup, self.blocks, self.holdings, outline=True), StreamRules())
+        assert run.finished, "a schedule deadlocked"
+        busy, optimizer, last_pass_ends = [], [], []
+        for rank in range(setup.strategy.pp):
+            timeline = run.timelines[run.class_of_rank[rank * setup.mesh.stride("pp")]]
+            template = timeline.template
+            passes = np.array([work.op_class == PASS_CLASS for work in template.works])[template.work]
+            busy.append(int(template.duration_ns[passes].sum()))
+            optimizer.append(template.duration_ns[(template.kind == Kind.COMPUTE) & ~passes])
+            last_pass_ends.append(int(timeline.finish_ns[passes].max()))
+        rank = int(np.argmax(busy))
+        lowered = [self.blocks[layer.block] for stage in setup.stages[rank :: setup.strategy.pp] for layer in stage]
+        compute_ns = setup.microbatches * sum(b.forward.compute_ns + b.backward.compute_ns for b in lowered)
+        zeroing_ns, updating_ns = int(optimizer[rank][:1].sum()), int(optimizer[rank][1:].sum())
+        tail_ns = run.time_ns - max(last_pass_ends)
+        updating_ns = min(updating_ns, tail_ns)  # an early stage's update can run while the pipeline drains
+        return StepTime(
+            compute_ns,
+            busy[rank] - compute_ns,
+            max(last_pass_ends) - busy[rank] - zeroing_ns,
+            tail_ns - updating_ns,
+            zeroing_ns + updating_ns,
+        )
+
+    @property
+    def tokens_per_s_per_gpu(self) -> float:
+        request = self.setup.request
+        return request.global_batch * request.seq_len / request.job.gpus / (self.time.total_ns / 1e9)
+
+    @property
+    def mfu(self) -> float:
+        request = self.setup.request
+        peak_flops = request.topology.device.peak_flops(request.job.dtype)
+        assert peak_flops is not None
+        return self.tokens_per_s_per_gpu * request.model.training_flops / request.seq_len / peak_flops

@@ -1,0 +1,141 @@
+"""What the user asked for: options from every source merged, and the files that they name read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stg.errors import InputError, listing, unknown
+from stg.hardware.topology import Topology, load_topology, topology_presets
+from stg.inputs.checked import SchemaVersion, convert, plain_key
+from stg.inputs.documents import Text, fault, read_document
+from stg.inputs.presets import with_changes
+from stg.model.model import Model, build_model
+from stg.model.spec import Spec, load_spec, model_presets
+from stg.synth.framework import Framework, framework_presets, load_framework
+from stg.synth.job import DEGREES, Job
+
+# A manifest's job is fully resolved. A flag beside it also reopens the options that followed from that one.
+_FOLLOWS_FROM = {
+    "dp": ("gpus", *DEGREES),
+    "gpus_per_domain": ("gpus", "topology", *DEGREES),
+    "sequence_parallel": ("tp",),
+    "schedule": ("vpp",),
+}
+
+
+class Sources(Struct, frozen=True):
+    """The files of a job before `--set`, as a manifest embeds them."""
+
+    spec: Spec
+    topology: Topology
+    framework: Framework
+
+
+class _Manifest(Sources, frozen=True):
+    job: dict[str, Any]
+    schema_version: SchemaVersion
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    job: Job
+    sources: Sources
+    model: Model
+    topology: Topology
+    framework: Framework
+
+    @property
+    def global_batch(self) -> int:
+        return self.job.global_batch or 2 * self.job.gpus
+
+    @property
+    def seq_len(self) -> int:
+        return self.model.sizes["seq_len"]
+
+
+def read_request(options: Mapping[str, Any], config: Path | None = None) -> Request:
+    """An option beats the config file, which beats the `job` of the model's spec."""
+    given = _plain(options)
+    stored, embedded = _read_config(config, given) if config else ({}, None)
+    chosen = _merged(stored, given)
+    if "model" not in chosen:
+        raise InputError(f"give --model: a spec file, a config.json, or one of {listing(model_presets())}")
+    kept = embedded if "model" not in given else None
+    spec = kept.spec if kept else load_spec(convert(chosen["model"], str))
+    chosen = _merged(_plain(spec.job), chosen)
+    if "gpus" not in chosen:
+        raise InputError("give --gpus, the number of GPUs")
+    job = convert(chosen, Job)
+    sources = Sources(
+        spec,
+        embedded.topology if embedded and "topology" not in given else load_topology(job.topology),
+        embedded.framework if embedded and "framework" not in given else load_framework(job.framework),
+    )
+    changes: dict[str, dict[str, Any]] = {"": {}, "topology": {}, "framework": {}}
+    for key, value in job.set.items():
+        section, _, rest = key.partition(".")
+        if rest and section not in changes:
+            raise fault(key, f"--set {key}: {unknown('section', section, ['topology', 'framework'])}")
+        if value is None or isinstance(value, dict | list):
+            raise fault(key, f"--set {key} needs a single value")
+        changes[section if rest else ""][Text(rest or key, getattr(key, "place", ""))] = value
+    model = build_model(spec, changes[""], job.seq_len)
+    topology = with_changes(sources.topology, changes["topology"], "topology")
+    if topology.device.peak_flops(job.dtype) is None:
+        known = [dtype for dtype in ("fp32", "bf16", "fp16") if topology.device.peak_flops(dtype)]
+        raise InputError(
+            f"{topology.name} gives no {job.dtype} rate for its device. "
+            + (f"Use --dtype {listing(known)}, or add " if known else "Add ")
+            + f"one with --set topology.device.tflops.{job.dtype}=TFLOPS."
+        )
+    framework = with_changes(sources.framework, changes["framework"], "framework")
+    # Names, not paths: a manifest must not depend on the machine that wrote it.
+    changed = {str(key): _set_value(value) for key, value in sorted(job.set.items())}
+    job = replace(job, model=spec.name, topology=topology.name, framework=framework.name, set=changed)
+    return Request(job, sources, model, topology, framework)
+
+
+def _set_value(value: object) -> int | str:
+    text = str(value).strip()
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else text
+
+
+def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys in their plain spelling, with those that have no value left out."""
+    plain: dict[str, Any] = {}
+    for key, value in options.items():
+        name = Text(plain_key(key), getattr(key, "place", ""))
+        if name in plain:
+            raise fault(key, f"the key {str(name)!r} is given twice")
+        if value is not None:
+            plain[name] = _plain(value) if name == "set" and isinstance(value, dict) else value
+    return plain
+
+
+def _merged(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {key: value for key, value in weaker.items() if key not in stronger} | dict(stronger)
+    if isinstance(weaker.get("set"), dict) and isinstance(stronger.get("set"), dict):
+        merged["set"] = _merged(weaker["set"], stronger["set"])
+    return merged
+
+
+def _read_config(path: Path, given: Mapping[str, Any]) -> tuple[dict[str, Any], Sources | None]:
+    document = read_document(path / "manifest.json" if path.is_dir() else path)
+    if "job" in document and "spec" in document:
+        wanted = {key: value for key, value in document.items() if key in _Manifest.__struct_fields__}
+        manifest = convert(wanted, _Manifest, str(path))
+        reopened = {key for key, causes in _FOLLOWS_FROM.items() if any(cause in given for cause in causes)}
+        return {key: value for key, value in _plain(manifest.job).items() if key not in reopened}, manifest
+    options = _plain(document)
+    presets = {"model": model_presets(), "topology": topology_presets(), "framework": framework_presets()}
+    for key, names in presets.items():
+        # A path in a config file starts from that file, so the two can be moved together.
+        value = options.get(key)
+        if isinstance(value, Text) and plain_key(value) not in map(plain_key, names):
+            beside = path.parent / value
+            options[key] = Text(str(beside), value.place) if len(value) < 200 and beside.exists() else value
+    return options, None

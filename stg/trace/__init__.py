@@ -1,0 +1,1 @@
+"""Traces, whatever made them, and their Chakra files. Nothing here knows the model."""

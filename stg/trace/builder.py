@@ -1,0 +1,63 @@
+"""Large templates stamped out of small ones, with no Python work for each node."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stg.trace.template import Ints, Template, ints, runs
+
+
+class TemplateBuilder:
+    def __init__(self) -> None:
+        self.size = 0
+        self._parts: dict[Template, int] = {}
+        self._stamps: list[tuple[int, int, int]] = []  # part, prefix and tag
+        self._prefixes: dict[str, int] = {}
+        self._before: list[int] = []
+        self._after: list[int] = []
+
+    def add(self, part: Template, after: Sequence[int] = (), prefix: str = "", tag: int = 0) -> list[int]:
+        """Append a copy of `part` that starts once the nodes `after` end. Returns the nodes that end it."""
+        first = self.size
+        self.size += len(part.work)
+        number = self._parts.setdefault(part, len(self._parts))
+        self._stamps.append((number, self._prefixes.setdefault(prefix, len(self._prefixes)), tag))
+        for entry in part.entries:
+            self._before += after
+            self._after += [first + entry] * len(after)
+        return [first + node for node in part.exits]
+
+    def build(self) -> Template:
+        parts = list(self._parts)
+        part, prefix, tag = ints(self._stamps).T
+        sizes, edge_counts = ints([len(p) for p in parts]), ints([len(p.before) for p in parts])
+        lengths = sizes[part]
+        nodes = runs(_starts(sizes)[part], lengths)
+        edges = runs(_starts(edge_counts)[part], edge_counts[part])
+        shift = np.repeat(_starts(lengths), edge_counts[part])
+
+        works = {work: None for p in parts for work in p.works}
+        work_number = {work: number for number, work in enumerate(works)}
+        work = np.concatenate([ints([work_number[w] for w in p.works])[p.work] for p in parts])[nodes]
+
+        inner_names = [name for p in parts for name in p.scopes]
+        first_scopes = _starts(ints([len(p.scopes) for p in parts]))
+        inner = np.concatenate([p.scope + first for p, first in zip(parts, first_scopes, strict=True)])[nodes]
+        pairs, scope = np.unique(np.repeat(prefix, lengths) * len(inner_names) + inner, return_inverse=True)
+        prefixes = list(self._prefixes)
+        scopes = (prefixes[pair // len(inner_names)] + inner_names[pair % len(inner_names)] for pair in pairs.tolist())
+
+        return Template(
+            tuple(works),
+            tuple(scopes),
+            work,
+            scope,
+            np.concatenate([p.duration_ns for p in parts])[nodes],
+            np.concatenate([p.tag for p in parts])[nodes] + np.repeat(tag, lengths),
+            np.concatenate([p.before for p in parts])[edges] + shift,
+            np.concatenate([p.after for p in parts])[edges] + shift,
+        ).with_edges(self._before, self._after)
+
+
+def _starts(lengths: Ints) -> Ints:
+    return np.cumsum(lengths) - lengths

@@ -1,0 +1,131 @@
+"""The nodes of one rank, in columns. Ranks that do the same work share one template."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from stg.collective import Collective
+
+Ints = NDArray[np.int64]
+
+
+def ints(values: ArrayLike) -> Ints:
+    return np.asarray(values, np.int64)
+
+
+def runs(starts: Ints, lengths: Ints) -> Ints:
+    """`runs([5, 20], [2, 3])` is 5, 6, 20, 21, 22."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+class Kind(IntEnum):
+    """The values are those of Chakra's node types."""
+
+    COMPUTE = 4
+    SEND = 5
+    RECV = 6
+    COLLECTIVE = 7
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a node does. Every layer and microbatch that does it shares this one description."""
+
+    name: str
+    kind: Kind
+    stream: str
+    size_bytes: int  # moved by a kernel, sent in a message, or put into a collective
+    flops: int = 0
+    op_class: str = ""
+    dtype: str = ""
+    collective: Collective | None = None
+    slot: int = -1  # which of the rank's groups, or which of its peers
+    unscaled_flops: int | None = None  # the true count, where `flops` was scaled to steer a simulator
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    """Node n does `works[work[n]]`, and is named by `scopes[scope[n]]` and then that work's name.
+
+    Edge e makes node `after[e]` wait for node `before[e]`. Edges are sorted by `after`, and are all the
+    order that there is: a stream is only a label.
+    """
+
+    works: tuple[Work, ...]
+    scopes: tuple[str, ...]
+    work: Ints
+    scope: Ints
+    duration_ns: Ints
+    tag: Ints
+    before: Ints
+    after: Ints
+
+    def __len__(self) -> int:
+        return len(self.work)
+
+    def name(self, node: int) -> str:
+        return self.scopes[self.scope[node]] + self.works[self.work[node]].name
+
+    def column(self, field: str) -> Ints:
+        """A whole-number field of `Work`, for every node."""
+        return ints([getattr(work, field) for work in self.works])[self.work]
+
+    @cached_property
+    def kind(self) -> Ints:
+        return self.column("kind")
+
+    @cached_property
+    def entries(self) -> list[int]:
+        waiting = np.bincount(self.after, minlength=len(self))
+        return [int(node) for node in np.flatnonzero(waiting == 0)]
+
+    @cached_property
+    def exits(self) -> list[int]:
+        awaited = np.bincount(self.before, minlength=len(self))
+        return [int(node) for node in np.flatnonzero(awaited == 0)]
+
+    def with_edges(self, before: ArrayLike, after: ArrayLike) -> "Template":
+        """Add edges; one that is there already stays single."""
+        count = max(len(self), 1)
+        keys = np.concatenate([self.after * count + self.before, ints(after) * count + ints(before)])
+        keys.sort()
+        keys = keys[np.diff(keys, prepend=-1) != 0]
+        return replace(self, before=keys % count, after=keys // count)
+
+    def with_works(self, changes: Mapping[int, Mapping[str, Any]]) -> "Template":
+        works = (replace(work, **changes[n]) if n in changes else work for n, work in enumerate(self.works))
+        return replace(self, works=tuple(works))
+
+    def expanded(self, chains: Mapping[int, Sequence[tuple[Work, int]]]) -> "Template":
+        """Replace every node of some works by a chain of (work, duration in ns)."""
+        if not chains:
+            return self
+        links = [chains.get(n, [(work, -1)]) for n, work in enumerate(self.works)]
+        lengths = ints([len(chain) for chain in links])
+        counts = lengths[self.work]
+        work = runs((np.cumsum(lengths) - lengths)[self.work], counts)
+        origin = np.repeat(np.arange(len(self)), counts)
+        durations = ints([duration for chain in links for _, duration in chain])[work]
+        last = np.cumsum(counts) - 1
+        followers = np.flatnonzero(np.diff(origin) == 0) + 1
+        return Template(
+            tuple(link for chain in links for link, _ in chain),
+            self.scopes,
+            work,
+            self.scope[origin],
+            np.where(durations < 0, self.duration_ns[origin], durations),
+            self.tag[origin],
+            last[self.before],
+            (last - counts + 1)[self.after],
+        ).with_edges(followers - 1, followers)
+
+
+@lru_cache(maxsize=4096)
+def single(work: Work, duration_ns: int) -> Template:
+    zero = ints([0])
+    return Template((work,), ("",), zero, zero, ints([duration_ns]), zero, zero[:0], zero[:0])

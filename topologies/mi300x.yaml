@@ -1,0 +1,20 @@
+schema_version: 1
+description: Nodes of 8 MI300X in a full mesh, 400 Gb/s a GPU between nodes
+device:
+  name: MI300X
+  tflops: {fp32: 163.4, bf16: 1307, fp16: 1307, fp8: 2610}
+  memory: 192 GiB
+  memory_bandwidth: 5300 GB/s
+  gemm_efficiency: 0.48
+  attention_efficiency: 0.3
+  memory_efficiency: 0.8
+  kernel_latency: 2.5 us
+tiers:
+  - {name: scale_up, kind: mesh, size: 8, bandwidth: 448 GB/s, efficiency: 0.7, latency: 1 us}
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 5 us}
+sources:
+  - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md; memory too"
+  - "GEMM efficiency: 95% of the best matmul in stas00/ml-engineering@744d01e; attention efficiency is assumed"
+  - "Scale-up bandwidth and efficiency: stas00/ml-engineering@744d01e, network/README.md"
+  - "Scale-out: Azure ND MI300X v5, MicrosoftDocs/azure-docs"
+  - "Scale-out efficiency: 45.9 of 50 GB/s between two H100 nodes, xxrjun/nccl-tests-cluster@455de4f"
