@@ -1,0 +1,52 @@
+"""Execution traces for GPU clusters that you do not have.
+
+    import stg
+
+    stg.estimate(model="llama3-70b", gpus=72).step_time_s
+    stg.generate(model="llama3-70b", gpus=72, output="bundle")
+
+The names in `__all__` are the whole public API. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stg.errors import InputError
+from stg.version import __version__
+
+if TYPE_CHECKING:
+    from stg.api.estimating import Estimate, estimate
+    from stg.api.explaining import Explanation, explain
+    from stg.api.generating import Bundle, generate
+    from stg.api.listing import presets
+
+__all__ = [
+    "Bundle",
+    "Estimate",
+    "Explanation",
+    "InputError",
+    "__version__",
+    "estimate",
+    "explain",
+    "generate",
+    "presets",
+]
+
+# Imported on first use, so that `stg --help` does not wait for numpy.
+_MODULES = {
+    "estimating": ("Estimate", "estimate"),
+    "explaining": ("Explanation", "explain"),
+    "generating": ("Bundle", "generate"),
+    "listing": ("presets",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(f"stg.api.{module}"), name)
+        raise AttributeError(f"module 'stg' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,5 +1,6 @@
 """A logical trace, changed so that ASTRA-sim finishes it and times it right."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,6 +28,7 @@ def export(trace: Trace, topology: Topology, placement: Placement, tiered: bool,
     templates = [_in_fixed_order(cohort.template) for cohort in trace.cohorts]
     if roofline_dtype:
         templates = [_for_one_peak_rate(template, topology.device, roofline_dtype) for template in templates]
+        templates = [_with_lasting_start(template, topology.device) for template in templates]
     cohorts = (replace(cohort, template=new) for cohort, new in zip(trace.cohorts, templates, strict=True))
     trace = Trace(tuple(cohorts), trace.groups)
     return Export(relay_messages(trace, placement) if tiered else trace, placement)
@@ -56,3 +58,11 @@ def _for_one_peak_rate(template: Template, device: Device, dtype: str) -> Templa
         if peak and own_peak and own_peak != peak:
             changes[number] = {"flops": max(1, round(work.flops * peak / own_peak)), "unscaled_flops": work.flops}
     return template.with_works(changes)
+
+
+def _with_lasting_start(template: Template, device: Device) -> Template:
+    """ASTRA-sim aborts if a node ends at time 0, as a first kernel of under a nanosecond would."""
+    least_bytes = math.ceil(2 * device.memory_bandwidth)
+    first = {int(template.work[node]) for node in template.entries}
+    brief = (n for n in first if template.works[n].kind is Kind.COMPUTE and template.works[n].size_bytes < least_bytes)
+    return template.with_works({number: {"size_bytes": least_bytes} for number in brief})

@@ -157,7 +157,9 @@ class _Rewrite:
             name = work.name.removesuffix(".send")
             received = [
                 self.builder.add(single(*part), (), prefix, tag)
-                for part in flow.parts(replace(work, name=f"{name}.recv", stream="relay.recv"), place - 1, Kind.RECV, source)
+                for part in flow.parts(
+                    replace(work, name=f"{name}.recv", stream="relay.recv"), place - 1, Kind.RECV, source
+                )
             ]
             cursor = received[0]
             for part in flow.parts(replace(work, name=f"{name}.send", stream="relay.send"), place, Kind.SEND, target):

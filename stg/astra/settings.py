@@ -8,6 +8,9 @@ from stg.hardware.topology import Device
 from stg.trace.trace import Trace
 
 _SHAPES = {"switch": "Switch", "ring": "Ring", "mesh": "FullyConnected"}
+# Without the roofline, `local-mem-bw` only adds time to each reducing step. The measured bandwidths in the
+# network file include that work already, so it is set too high to count a second time.
+_FREE_REDUCTION = 10**9
 
 
 def groups_file(trace: Trace) -> str:
@@ -23,7 +26,7 @@ def system_file(device: Device, roofline_dtype: str | None) -> str:
         "active-chunks-per-dimension": 1,
         "preferred-dataset-splits": 1,
         "collective-optimization": "localBWAware",
-        "local-mem-bw": device.memory_bandwidth,
+        "local-mem-bw": device.memory_bandwidth if roofline_dtype else _FREE_REDUCTION,
         "all-reduce-implementation": ["ring"],
         "all-gather-implementation": ["ring"],
         "reduce-scatter-implementation": ["ring"],

@@ -20,7 +20,9 @@ def group_entries(exported: Export, gpus_per_domain: int) -> dict[str, dict[str,
     names = [dimension.tier.name for dimension in placement.dimensions]
     leaves = [stride >= gpus_per_domain for stride in placement.strides]
     entries = {}
-    for (number, group), varies in zip(groups.items(), varying_dimensions(exported.trace, placement).tolist(), strict=True):
+    for (number, group), varies in zip(
+        groups.items(), varying_dimensions(exported.trace, placement).tolist(), strict=True
+    ):
         entries[str(number)] = {
             "purposes": group.purposes,
             "size": len(group.members),

@@ -73,8 +73,8 @@ def message_ns(placement: Placement, pair: Span, size_bytes: int) -> int:
 def collective_ns(placement: Placement, span: Span, collective: Collective, input_bytes: int) -> int:
     """Rings, tier by tier. A group that is no grid runs one ring, at the pace of its slowest message."""
     if not span.is_grid:
-        step_ns = message_ns(placement, span, collective.message_bytes(input_bytes, span.members))
-        return collective.ring_steps(span.members) * step_ns
+        size_bytes = collective.message_bytes(input_bytes, span.members)
+        return collective.ring_steps(span.members) * message_ns(placement, span, size_bytes)
     total_ns = 0.0
     for step in tier_steps(collective, input_bytes, span.extents):
         members = span.extents[step.dimension]

@@ -4,6 +4,7 @@ msgspec describes the types; the walk is ours because its own errors have no lin
 because YAML scalars arrive as text.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, TypeVar
 
@@ -22,7 +23,9 @@ SchemaVersion = Annotated[int, msgspec.Meta(ge=1, le=1, extra={"hint": "A newer 
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
-_type_info = cache(inspect.type_info)
+_SHAPE_NAMES: dict[type | None, str] = {dict: "keys and values", list: "a list", None: "a single value"}
+
+_type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 
 
 def plain_key(key: object) -> str:
@@ -59,8 +62,7 @@ def _convert(value: Any, info: inspect.Type, key: Text, extra: dict[str, Any] | 
             shaped = [option for option in options if _shape(option) is _shape_of(value)]
             return _convert(value, (shaped or options)[0], key, extra)
     if _shape(info) is not _shape_of(value) or value is None:
-        expected = {dict: "keys and values", list: "a list", None: "a single value"}[_shape(info)]
-        raise fault(key, f"{key or 'the file'} must be {expected}, not {_shown(value)}")
+        raise fault(key, f"{key or 'the file'} must be {_SHAPE_NAMES[_shape(info)]}, not {_shown(value)}")
     match info:
         case inspect.StructType():
             return _struct(value, info, key)
@@ -98,7 +100,7 @@ def _shape_of(value: Any) -> type | None:
 def _shown(value: Any) -> str:
     if value is None:
         return "empty"
-    return {dict: "keys and values", list: "a list", None: repr(str(value)[:60])}[_shape_of(value)]
+    return _SHAPE_NAMES[_shape_of(value)] if _shape_of(value) else repr(str(value)[:60])
 
 
 def _child(parent: Text, name: object) -> Text:
@@ -136,12 +138,13 @@ def _number(value: Any, info: inspect.IntType | inspect.FloatType, key: Text, ex
     if number is None or (whole and number.denominator != 1):
         units = f" (units: {listing(known_units(unit))})" if unit else ""
         raise fault(key, f"{key} must be a {'whole ' if whole else ''}number{units}, not {_shown(value)}")
-    if info.ge is not None and number < info.ge:
+    result = int(number) if whole else float(number)
+    if info.ge is not None and result < info.ge:
         bound = f"at least {info.ge:,}"
-    elif info.gt is not None and number <= info.gt:
+    elif info.gt is not None and result <= info.gt:
         bound = f"above {info.gt:,}"
-    elif info.le is not None and number > info.le:
+    elif info.le is not None and result > info.le:
         bound = f"at most {info.le:,}"
     else:
-        return int(number) if whole else float(number)
+        return result
     raise fault(key, f"{key} must be {bound}, not {value}. {extra.get('hint', '')}".rstrip(". "))

@@ -31,9 +31,7 @@ def conditional(text: str, sizes: Sizes) -> str | None:
     return subject.strip() if holds else None
 
 
-def parse_block(
-    name: str, spec: BlockSpec, dims: Collection[str], sizes: Sizes, replicated: Collection[str]
-) -> Block:
+def parse_block(name: str, spec: BlockSpec, dims: Collection[str], sizes: Sizes, replicated: Collection[str]) -> Block:
     """`replicated` names the steps that tensor parallelism must not split."""
     check_name(name, "block")
     return _BlockParser(name, spec, dims, sizes, replicated).block()

@@ -56,9 +56,7 @@ class Model:
         """Of one sequence, in matrix products alone, as model FLOPs utilisation counts them."""
         return {
             block: sum(
-                flops(op, self.dims.__getitem__)
-                for op in block.ops
-                if KINDS[op.kind].op_class in ("gemm", "attention")
+                flops(op, self.dims.__getitem__) for op in block.ops if KINDS[op.kind].op_class in ("gemm", "attention")
             )
             for block in self.backward
         }

@@ -41,8 +41,9 @@ class Expression:
 
     @property
     def names(self) -> list[str]:
-        used = (node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name))
-        return [name for name in dict.fromkeys(used) if name not in _FUNCTIONS]
+        nodes = list(ast.walk(self.tree))
+        called = [node.func for node in nodes if isinstance(node, ast.Call)]
+        return list(dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name) and node not in called))
 
     def value(self, size_of: Callable[[str], int]) -> Fraction:
         try:

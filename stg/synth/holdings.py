@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from stg.model.model import Parameter
 from stg.parallel.buckets import Bucket, Gradient, fill_buckets
 from stg.parallel.layout import TENSOR_AXIS
 from stg.synth.pieces import Blocks
@@ -37,7 +38,7 @@ def holdings_of(setup: Setup, blocks: Blocks, pipeline_rank: int) -> Holdings:
     shards = dp if setup.request.job.zero == 1 else None
     tied = {name for pair in setup.model.ties.items() for name, _ in pair}
     rank_of = {layer.name: s % pp for s, stage in enumerate(setup.stages) for layer in stage if layer.name in tied}
-    ties, shared, skipped = [], set(setup.model.ties.values()), set()
+    ties, shared, skipped = [], set(setup.model.ties.values()), set[Parameter]()
     for user, owner in setup.model.ties.items():
         ranks = {rank_of[user[0]], rank_of[owner[0]]}
         (shared if len(ranks) > 1 else skipped).add(user)

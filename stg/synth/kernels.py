@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from stg.model.graph import Role
 from stg.parallel.shard import Compute, Phase, Reshard, Step, Value
@@ -22,7 +21,8 @@ class Kernel:
         """Such as `attn.q+k+v.dgrad`."""
         first = self.parts[0].op
         steps = sorted(part.op.step for part in self.parts if part.op.kind == first.kind)
-        shared = commonprefix(steps).rpartition(".")[0]
+        parents = {step.rpartition(".")[0] for step in steps}
+        shared = parents.pop() if len(parents) == 1 else ""
         joined = "+".join(step.removeprefix(f"{shared}.") for step in steps)
         return ".".join(filter(None, (shared, joined, first.direction)))
 

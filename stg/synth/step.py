@@ -46,7 +46,7 @@ def step_trace(setup: Setup, blocks: Blocks, holdings: Sequence[Holdings], outli
 
 class _RankStep:
     def __init__(self, setup: Setup, blocks: Blocks, holdings: Holdings, rank: int, outline: bool) -> None:
-        self.setup, self.blocks, self.holdings, self.rank, self.outline = setup, blocks, holdings, rank, outline
+        self.setup, self.blocks, self.holdings, self.rank, self.outline = (setup, blocks, holdings, rank, outline)
         self.builder = TemplateBuilder()
         self.cursor: list[int] = []  # what the next kernel waits for
         self.side_streams: dict[str, list[int]] = {}  # the last node of each stream that runs beside it
@@ -91,7 +91,7 @@ class _RankStep:
         last = not forward and microbatch == self.setup.microbatches - 1
         reducing = last and self.setup.request.framework.overlap_grad_reduce and self.setup.strategy.dp > 1
         layers = self.setup.stages[stage]
-        done, buckets = len(layers), []
+        done, buckets = len(layers), list[Bucket]()
         if reducing:
             names = [layer.name for layer in layers]
             for name, completed in groupby(self.holdings.buckets[stage], key=lambda bucket: bucket.layer):

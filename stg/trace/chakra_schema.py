@@ -14,8 +14,9 @@ _Field = descriptor_pb2.FieldDescriptorProto
 
 # Chakra numbers an attribute's values from 3, each scalar type followed by its list.
 _VALUE_TYPES = (
-    "double float int32 int64 uint32 uint64 sint32 sint64 fixed32 fixed64 sfixed32 sfixed64 bool string bytes"
-).split()
+    *("double", "float", "int32", "int64", "uint32", "uint64", "sint32", "sint64"),
+    *("fixed32", "fixed64", "sfixed32", "sfixed64", "bool", "string", "bytes"),
+)
 
 
 def _message_classes() -> dict[str, Any]:

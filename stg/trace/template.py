@@ -20,7 +20,7 @@ def ints(values: ArrayLike) -> Ints:
 
 def runs(starts: Ints, lengths: Ints) -> Ints:
     """`runs([5, 20], [2, 3])` is 5, 6, 20, 21, 22."""
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    return ints(np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum()))
 
 
 class Kind(IntEnum):
@@ -69,7 +69,7 @@ class Template:
         return len(self.work)
 
     def name(self, node: int) -> str:
-        return self.scopes[self.scope[node]] + self.works[self.work[node]].name
+        return self.scopes[int(self.scope[node])] + self.works[int(self.work[node])].name
 
     def column(self, field: str) -> Ints:
         """A whole-number field of `Work`, for every node."""

@@ -1,0 +1,45 @@
+PYTHON ?= $(shell command -v python3.11 >/dev/null && echo python3.11 || echo python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
+
+.PHONY: demo test lint test-wheel clean
+
+demo: $(VENV)/.stg
+	$(BIN)/stg generate --model llama3-70b --gpus 72
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict stg
+	$(BIN)/lint-imports
+
+# Installs a built wheel in a clean environment, and runs it from outside the checkout.
+test-wheel: $(VENV)/.stg
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	$(PIP) wheel --no-deps --wheel-dir "$$work" .; \
+	$(PYTHON) -m venv "$$work/venv"; \
+	"$$work/venv/bin/pip" --disable-pip-version-check --quiet install "$$work"/stg-*.whl; \
+	cd "$$work"; venv/bin/stg list; venv/bin/stg generate --model gpt2 --gpus 8 -o bundle; \
+	test -x bundle/run.sh; test -s bundle/workload.7.et
+
+$(VENV)/.stg: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --editable .
+	touch $@
+
+# Only mlc-chakra's reader is used, so its own dependencies, JupyterLab among them, are left out.
+$(VENV)/.test: $(VENV)/.stg
+	$(PIP) install --editable '.[test]'
+	$(PIP) install --no-deps mlc-chakra==1.0.0
+	touch $@
+
+$(VENV)/.lint: $(VENV)/.stg
+	$(PIP) install --editable '.[lint]'
+	touch $@
+
+clean:
+	rm -rf $(VENV) bundles

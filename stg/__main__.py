@@ -1,0 +1,3 @@
+from stg.cli.main import main
+
+main()

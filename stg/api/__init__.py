@@ -1,0 +1,1 @@
+"""The public functions. Each returns a frozen dataclass whose fields are the keys of `--json`."""

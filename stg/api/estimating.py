@@ -1,0 +1,112 @@
+"""`stg.estimate`."""
+
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from stg.errors import InputError, listing
+from stg.hardware.placement import place
+from stg.search.planner import MEMORY_HEADROOM, Choice, choose
+from stg.synth.request import read_request
+from stg.synth.setup import Setup
+from stg.units import counted, memory_text
+
+PathName = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One step on the real machine. Memory is that of the fullest GPU."""
+
+    job: dict[str, Any]
+    parameters: int
+    active_parameters: int
+    step_time_s: float
+    tokens_per_s_per_gpu: float
+    mfu: float
+    peak_memory_bytes: int
+    fits: bool
+    device: str
+    device_memory_bytes: int
+    microbatches: int
+    time_s: dict[str, float]
+    memory_bytes: dict[str, int]
+    plan_reason: str
+    placement: str
+    warnings: tuple[str, ...]
+
+
+def estimate(config: PathName | None = None, **options: object) -> Estimate:
+    """Predict a job's step time and memory. The keywords are the job's options; they beat the `config` file."""
+    return summarise(plan_job(config, options))
+
+
+def plan_job(config: PathName | None, options: dict[str, object]) -> Choice:
+    return choose(read_request(options, None if config is None else Path(config)))
+
+
+def summarise(choice: Choice) -> Estimate:
+    prediction = choice.prediction
+    setup, memory = prediction.setup, prediction.memory
+    device = setup.request.topology.device
+    warnings = []
+    if not prediction.fits:
+        warnings.append(
+            f"this plan needs {memory_text(memory.peak_bytes)} a GPU, but the {device.name} has "
+            f"{memory_text(device.memory_bytes)}, so it would not run on the real machine"
+        )
+    return Estimate(
+        job=setup.job_document(),
+        parameters=setup.model.parameter_count,
+        active_parameters=setup.model.parameter_count,
+        step_time_s=prediction.time.total_ns / 1e9,
+        tokens_per_s_per_gpu=prediction.tokens_per_s_per_gpu,
+        mfu=prediction.mfu,
+        peak_memory_bytes=memory.peak_bytes,
+        fits=prediction.fits,
+        device=str(device.name),
+        device_memory_bytes=device.memory_bytes,
+        microbatches=setup.microbatches,
+        time_s={name.removesuffix("_ns"): value / 1e9 for name, value in asdict(prediction.time).items()},
+        memory_bytes={name.removesuffix("_bytes"): value for name, value in asdict(memory).items()},
+        plan_reason=_reason(choice),
+        placement=_placement_text(setup),
+        warnings=tuple(warnings),
+    )
+
+
+def _reason(choice: Choice) -> str:
+    if choice.considered is None:
+        return "as given"
+    prediction = choice.prediction
+    spare = 1 - prediction.memory.peak_bytes / prediction.setup.request.topology.device.memory_bytes
+    room = f"with {MEMORY_HEADROOM:.0%} of memory to spare" if spare >= MEMORY_HEADROOM else "at all, and only just"
+    return f"of {counted(choice.considered, 'legal plan')}, the fastest that fits {room}"
+
+
+def _placement_text(setup: Setup) -> str:
+    placement, gpus = setup.placement, setup.mesh.ranks
+    used, capacity = placement.gpus_per_domain, placement.domain_capacity
+    text = f"{counted(gpus // used, 'domain')}, using {used:,}" + (f" of {capacity:,}" if capacity else "")
+    text += " GPUs in each" if gpus > used else " GPUs"
+    if capacity and used < 0.75 * capacity and (better := _fuller_counts(setup, capacity)):
+        text += f"; over a quarter idles, which --gpus {listing(better)} would avoid"
+    return text
+
+
+def _fuller_counts(setup: Setup, capacity: int) -> list[int]:
+    """The nearest counts below and above at which the same tp and pp fill three quarters of each domain."""
+    strategy = setup.strategy
+
+    def fills(dp: int) -> bool:
+        try:
+            placement = place(setup.request.topology, [strategy.tp, dp, strategy.pp])
+        except InputError:
+            return False
+        return placement.gpus_per_domain >= 0.75 * capacity
+
+    reach = min(capacity, 256)
+    sides = (range(strategy.dp - 1, max(strategy.dp - reach, 0), -1), range(strategy.dp + 1, strategy.dp + reach))
+    found = (next(filter(fills, side), None) for side in sides)
+    return [dp * strategy.tp * strategy.pp for dp in found if dp]

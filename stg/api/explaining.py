@@ -1,0 +1,132 @@
+"""`stg.explain`."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from stg.api.estimating import PathName, plan_job
+from stg.model.graph import BATCH
+from stg.model.ops import elements, flops
+from stg.model.sizes import Number, symbol
+from stg.parallel.layout import Layout
+from stg.parallel.shard import Compute, Step, Value
+from stg.synth.links import group_size
+from stg.synth.pieces import value_bytes, value_dtype
+from stg.synth.prediction import Prediction
+from stg.synth.setup import Setup
+from stg.synth.step import step_trace
+from stg.trace.template import Kind
+from stg.units import ELEMENT_BYTES
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The sharded graph. Shapes, FLOPs and bytes are those of one rank and one microbatch."""
+
+    job: dict[str, Any]
+    dims: list[dict[str, Any]]
+    stages: list[dict[str, Any]]
+    blocks: list[dict[str, Any]]
+    per_step: list[dict[str, Any]]
+
+
+def explain(config: PathName | None = None, **options: object) -> Explanation:
+    """Show a job's shapes, layouts and collectives, as formulas and as numbers."""
+    prediction = plan_job(config, options).prediction
+    setup = prediction.setup
+    counts = Counter(layer.block for layer in setup.model.layers)
+    return Explanation(
+        job=setup.job_document(),
+        dims=[_dim(setup, dim) for dim in setup.dims],
+        stages=[
+            {"stage": number, "pipeline_rank": number % setup.strategy.pp, "layers": [layer.name for layer in stage]}
+            for number, stage in enumerate(setup.stages)
+        ],
+        blocks=[
+            {
+                "name": str(block.name),
+                "count": counts[block],
+                "parameters": [_value(setup, value) for value in lowered.sharded.parameters.values()],
+                "forward": [_step(setup, step) for step in lowered.sharded.forward.steps],
+                "backward": [_step(setup, step) for step in lowered.sharded.backward.steps],
+            }
+            for block, lowered in prediction.blocks.items()
+        ],
+        per_step=_per_step(prediction),
+    )
+
+
+def _dim(setup: Setup, dim: str) -> dict[str, Any]:
+    model = setup.model
+    formula = symbol("micro_batch") * symbol("dp") if dim == BATCH else model.dim_formulas[dim].formula()
+    return {
+        "dim": dim,
+        "formula": str(formula),
+        "size": setup.dims[dim],
+        "padded_from": model.dims[dim] if dim != BATCH and setup.dims[dim] != model.dims[dim] else None,
+        "axes": list(dict(setup.plan.wishes).get(dim, ())),
+    }
+
+
+def _local_formula(dim: str, layout: Layout) -> Number:
+    size = symbol(dim)
+    for axis in layout.axes_of(dim):
+        size /= symbol(axis)
+    return size
+
+
+def _value(setup: Setup, value: Value) -> dict[str, Any]:
+    return {
+        "name": value.tensor.name,
+        "layout": value.layout.spell(value.tensor),
+        "shape": [setup.local_size(dim, value.layout) for dim in value.tensor.dims],
+        "dtype": value_dtype(setup, value),
+        "bytes": value_bytes(setup, value),
+    }
+
+
+def _step(setup: Setup, step: Step) -> dict[str, Any]:
+    ends = {
+        "inputs": [_value(setup, value) for value in step.inputs],
+        "outputs": [_value(setup, value) for value in step.outputs],
+    }
+    if isinstance(step, Compute):
+        return {
+            "name": step.op.name,
+            "op": step.op.kind,
+            **ends,
+            "flops": flops(step.op, partial(setup.local_size, layout=step.layout)),
+            "formula": str(flops(step.op, partial(_local_formula, layout=step.layout))),
+        }
+    source = step.source
+    if step.collective is None:
+        return {"name": source.tensor.name, "op": "slice", "axis": step.axis, **ends}
+    count = elements(source.tensor.dims, partial(_local_formula, layout=source.layout))
+    return {
+        "name": source.tensor.name,
+        "op": step.collective.label,
+        "axis": step.axis,
+        **ends,
+        "bytes": value_bytes(setup, source),
+        "formula": str(count * ELEMENT_BYTES[value_dtype(setup, source)]),
+    }
+
+
+def _per_step(prediction: Prediction) -> list[dict[str, Any]]:
+    """The traffic outside the blocks, for each pipeline rank."""
+    setup = prediction.setup
+    rows: dict[tuple[int, str], dict[str, Any]] = {}
+    for cohort in step_trace(setup, prediction.blocks, prediction.holdings, outline=True).cohorts:
+        rank = int(setup.mesh.coordinate("pp", cohort.ranks[:1])[0])
+        for number, count in Counter(cohort.template.work.tolist()).items():
+            work = cohort.template.works[number]
+            if work.kind in (Kind.COLLECTIVE, Kind.SEND):
+                name, _, op = work.name.rpartition(".")
+                members = 2 if work.kind is Kind.SEND or work.stream == "tied" else group_size(setup, work.stream)
+                group = "pp" if work.kind is Kind.SEND else work.stream
+                row = {"pipeline_rank": rank, "name": name, "op": op, "group": group, "members": members}
+                row = rows.setdefault((rank, work.name), row | {"count": 0, "bytes": 0})
+                row["count"] += count
+                row["bytes"] += count * work.size_bytes
+    return list(rows.values())

@@ -1,0 +1,94 @@
+"""`stg.generate`."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stg.api.estimating import Estimate, PathName, plan_job, summarise
+from stg.bundle.contents import Contents, Progress
+from stg.bundle.folder import check_target
+from stg.errors import InputError
+from stg.synth.setup import Setup
+from stg.trace.template import Kind
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A bundle that was written or, after a dry run, would be."""
+
+    output: Path
+    job: dict[str, Any]
+    written: bool
+    ranks: int
+    nodes: int
+    files: int
+    bytes: int
+    crosses_domains: tuple[str, ...]
+    estimate: Estimate
+    warnings: tuple[str, ...]
+
+
+def generate(
+    config: PathName | None = None,
+    *,
+    output: PathName | None = None,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+    **options: object,
+) -> Bundle:
+    """Write a job's bundle. `progress` is called with the rank files written so far, and their total."""
+    choice = plan_job(config, options)
+    setup = choice.prediction.setup
+    folder = _default_output(setup) if output is None else Path(output)
+    estimate, contents = summarise(choice), Contents(choice.prediction)
+    warnings = [*estimate.warnings, *_warnings(setup)]
+    if dry_run:
+        try:
+            check_target(folder, contents.size_bytes, contents.files)
+        except InputError as error:
+            warnings.append(f"a real run would stop: {error}")
+    else:
+        contents.write(folder, progress)
+    trace = contents.trace
+    return Bundle(
+        output=folder,
+        job=estimate.job,
+        written=not dry_run,
+        ranks=trace.ranks,
+        nodes=trace.nodes,
+        files=contents.files,
+        bytes=contents.size_bytes,
+        crosses_domains=_crossing(setup, contents),
+        estimate=estimate,
+        warnings=tuple(warnings),
+    )
+
+
+def _default_output(setup: Setup) -> Path:
+    job = setup.request.job
+    return Path("bundles") / re.sub(r"[^A-Za-z0-9._-]+", "_", f"{job.model[:60]}-{job.topology[:60]}-{job.gpus}")
+
+
+def _warnings(setup: Setup) -> list[str]:
+    if setup.mesh.ranks == 1:
+        return ["ASTRA-sim cannot run a network of one device, so the bundle has an idle second rank"]
+    if setup.request.job.collectives == "logical" and len(setup.placement.dimensions) > 1:
+        return [
+            "groups are kept whole, so ASTRA-sim's analytical backend will time traffic that crosses tiers on the "
+            "fast link. Use this bundle with your own network model."
+        ]
+    return []
+
+
+def _crossing(setup: Setup, contents: Contents) -> tuple[str, ...]:
+    """What the traffic that leaves a domain is for."""
+    crossing = [
+        purpose for group in contents.groups.values() if group["crosses_domains"] for purpose in group["purposes"]
+    ]
+    per_domain = setup.placement.gpus_per_domain
+    for cohort in contents.trace.cohorts:
+        leaves = (cohort.peers // per_domain != cohort.ranks[:, None] // per_domain).any(axis=0)
+        if any(work.kind is Kind.SEND and leaves[work.slot] for work in cohort.template.works):
+            crossing.insert(0, "pipeline messages")
+    return tuple(dict.fromkeys(crossing))

@@ -1,0 +1,36 @@
+from typing import Any
+
+import stg
+from stg.cli.job_options import takes_job
+from stg.cli.job_text import headline, summary_rows
+from stg.cli.output import JsonFlag, show, show_json, table, warn
+from stg.units import memory_text, time_text
+
+NAME = "estimate"
+EXAMPLE = "stg estimate --model llama3-70b --gpus 64 --topology dgx-h100 --tp 8 --pp 4"
+
+_TIME_LABELS = {
+    "tensor_parallel": "exposed tensor-parallel traffic",
+    "pipeline": "pipeline bubble and messages",
+    "data_parallel": "exposed gradient and weight traffic",
+}
+
+
+@takes_job
+def command(job: dict[str, Any], as_json: JsonFlag = False) -> None:
+    """Predict a job's step time and memory on the real machine."""
+    estimate = stg.estimate(**job)
+    warn(estimate.warnings)
+    if as_json:
+        return show_json(estimate)
+    times = [
+        (_TIME_LABELS.get(part, part), time_text(seconds * 1e9), f"{seconds / estimate.step_time_s:.1%}")
+        for part, seconds in estimate.time_s.items()
+    ]
+    memory = [
+        (part, memory_text(size), f"{size / estimate.peak_memory_bytes:.1%}")
+        for part, size in estimate.memory_bytes.items()
+    ]
+    lines = table([*times, *memory], right=(1, 2))
+    show(headline(estimate), *table(summary_rows(estimate)))
+    show("", "Time on the busiest GPU", *lines[: len(times)], "", "Memory at its peak", *lines[len(times) :])

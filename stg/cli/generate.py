@@ -1,0 +1,47 @@
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import stg
+from stg.cli.job_options import takes_job
+from stg.cli.job_text import headline, summary_rows
+from stg.cli.output import JsonFlag, progress, show, show_json, table, warn
+from stg.units import counted, disk_text
+
+NAME = "generate"
+EXAMPLE = "stg generate --model llama3-70b --gpus 72 -o bundle"
+
+OutputFlag = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="DIR", help="The bundle's folder.  [default: bundles/MODEL-TOPOLOGY-GPUS]"),
+]
+DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="State the nodes, bytes and files; write nothing.")]
+
+
+@takes_job
+def command(
+    job: dict[str, Any], output: OutputFlag = None, dry_run: DryRunFlag = False, as_json: JsonFlag = False
+) -> None:
+    """Write each rank's Chakra trace, and ASTRA-sim's settings."""
+    with progress("Writing rank files") as update:
+        bundle = stg.generate(output=output, dry_run=dry_run, progress=update, **job)
+    warn(bundle.warnings)
+    if as_json:
+        return show_json(bundle)
+    rows = summary_rows(bundle.estimate)
+    if bundle.crosses_domains:
+        rows.insert(4, ("Across domains", ", ".join(bundle.crosses_domains)))
+    if bundle.job["compute"] == "roofline":
+        rows.append(("Compute", "timed by ASTRA-sim's roofline at peak rates, so faster than the estimate"))
+    size = f"{counted(bundle.nodes, 'node')}, {counted(bundle.files, 'file')}, {disk_text(bundle.bytes)}"
+    if dry_run:
+        rows.append(("Would write", f"{bundle.output}: {size}. Nothing was written."))
+    else:
+        script = shlex.quote(str(bundle.output / "run.sh"))
+        rows += [
+            ("Wrote", f"{bundle.output}: {size}"),
+            ("Run it", f"{script} PATH/TO/AstraSim_Analytical_Congestion_Unaware"),
+        ]
+    show(headline(bundle.estimate), *table(rows))

@@ -1,0 +1,58 @@
+"""The `stg` command, and its exit statuses."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from stg.cli import estimate, explain, generate, listing
+from stg.cli.output import tell
+from stg.errors import InputError
+from stg.version import __version__
+
+app = typer.Typer(
+    help="Execution traces for GPU clusters that you do not have.",
+    epilog="Example: stg generate --model llama3-70b --gpus 72",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for module in (generate, estimate, explain, listing):
+    app.command(module.NAME, epilog=f"\b\nExample: {module.EXAMPLE}")(module.command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stg {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def _stop(number: int, frame: object) -> None:
+    """Unwind, so that a half-written bundle is removed. A second signal must not cut that short."""
+    for other in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(other, signal.SIG_IGN)
+    raise SystemExit(128 + number)
+
+
+def main() -> None:
+    # stg does no linear algebra, and starting a BLAS thread for each core slows numpy's import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _stop)
+    try:
+        app(prog_name="stg")
+    except InputError as error:
+        tell(f"error: {error}")
+        sys.exit(2)

@@ -1,0 +1,80 @@
+"""Bundles in the real simulator."""
+
+import random
+import re
+
+import pytest
+from jobs import SPREAD
+from support import FREE_COMPUTE, astra_sim_finishes, needs_astra_sim, read_nodes, tiny
+
+import stg
+
+pytestmark = needs_astra_sim
+
+# dgx-h100, in bytes a nanosecond and nanoseconds a message.
+SLOW, SLOW_LATENCY = 50 * 0.92, 5000
+FAST, FAST_LATENCY = 450 * 0.8, 1000
+
+
+@pytest.mark.parametrize("compute", ["replay", "roofline"])
+@pytest.mark.parametrize("name", SPREAD)
+def test_every_rank_finishes(generate, name, compute):
+    finishes = astra_sim_finishes(generate(**SPREAD[name], compute=compute))
+    assert len(finishes) == max(SPREAD[name]["gpus"], 2)
+
+
+def test_the_headline_bundle_finishes_near_its_estimate(tmp_path):
+    bundle = stg.generate(model="llama3-70b", gpus=72, output=tmp_path / "empty-in-the-path")
+    assert sum(path.stat().st_size for path in bundle.output.iterdir()) < 500e6
+    finishes = astra_sim_finishes(bundle.output)
+    assert len(finishes) == 72
+    assert max(finishes) / 1e9 == pytest.approx(bundle.estimate.step_time_s, rel=0.05)
+
+
+@pytest.mark.parametrize("zero", [0, 1])
+def test_a_gradient_reduction_across_nodes_is_timed_on_the_slow_link(generate, zero):
+    one_bucket = {"layers": 1, "framework.overlap_grad_reduce": False}
+    job = {"model": "llama3-8b", "topology": "dgx-h100", "gpus": 32, "dp": 32, "global_batch": 32, "zero": zero}
+    folder = generate(**job, set=FREE_COMPUTE | one_bucket)
+    parameters = 218_112_000 + 2 * 128_256 * 4096 + 4096
+    # Four nodes of eight. fp32 gradients go one way; ZeRO 0 brings them back, and ZeRO 1 the bf16 weights.
+    moved = parameters * (4 + (2 if zero else 4))
+    inside = moved * 7 / 8 / FAST + 14 * FAST_LATENCY
+    across = moved / 8 * 3 / 4 / SLOW + 6 * SLOW_LATENCY
+    assert max(astra_sim_finishes(folder)) - inside == pytest.approx(across, rel=0.01)
+
+
+@pytest.mark.parametrize(("pp", "sends_inside"), [(2, 0), (4, 4)], ids=["same-position", "other-position"])
+def test_a_send_across_nodes_is_timed_on_the_slow_link(generate, pp, sends_inside):
+    """One microbatch goes there and back, so it crosses between the two nodes twice."""
+    job = tiny(topology="dgx-h100", gpus=pp, gpus_per_domain=pp // 2, pp=pp, global_batch=2, seq_len=2**19)
+    folder = generate(**job | {"set": job["set"] | FREE_COMPUTE})
+    size = 2 * 2**19 * 64 * 2
+    relayed = any(node.name.startswith("relay.") for node in read_nodes(folder, 0))
+    assert relayed == bool(sends_inside)
+    inside = sends_inside * (size / FAST + FAST_LATENCY)
+    assert (max(astra_sim_finishes(folder)) - inside) / 2 == pytest.approx(size / SLOW + SLOW_LATENCY, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["nodes-interleaved-relayed", "nodes-tied-relayed", "torus-relayed"])
+def test_no_network_timing_deadlocks_a_bundle(generate, name):
+    folder = generate(**SPREAD[name])
+    network, chance = (folder / "network.yml").read_text(), random.Random(name)
+    for _ in range(5):
+        scrambled = re.sub(
+            r"(?m)^(bandwidth|latency): \[(.*)\]",
+            lambda line: f"{line[1]}: {[round(10 ** chance.uniform(-1, 4), 3) for _ in line[2].split(',')]}",
+            network,
+        )
+        assert scrambled != network
+        (folder / "network.yml").write_text(scrambled)
+        assert len(astra_sim_finishes(folder)) == SPREAD[name]["gpus"]
+
+
+def test_the_roofline_takes_the_time_of_the_flops_and_bytes(generate):
+    folder = generate(model="gpt2", gpus=1, dp=1, topology="dgx-a100", compute="roofline")
+    seconds = 0
+    for node in read_nodes(folder, 0):
+        flops, peak = (node["flops"], 19.5e12) if "flops" in node.attrs else (node["num_ops"], 312e12)
+        seconds += max(flops / peak, node["tensor_size"] / 2039e9)
+    assert astra_sim_finishes(folder)[0] == pytest.approx(seconds * 1e9, rel=1e-3)

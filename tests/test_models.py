@@ -1,0 +1,110 @@
+"""Presets and Hugging Face configs, against the counts of `transformers` and of PyTorch's FLOP counter."""
+
+import json
+
+import pytest
+from support import SHARED, needs_shared, read_all
+
+import stg
+
+PARAMETERS = {
+    "llama2-7b": 6_738_415_616,
+    "llama2-70b": 68_976_648_192,
+    "llama3-8b": 8_030_261_248,
+    "llama3-70b": 70_553_706_496,
+    "llama3.1-405b": 405_853_388_800,
+    "llama3.2-1b": 1_235_814_400,
+    "gpt2": 124_439_808,
+    "gpt3-175b": 174_604_259_328,
+}
+# Of one training sequence: products with a weight, and attention with no mask.
+FLOPS = {
+    "llama2-7b": (162_375_533_592_576, 26_388_279_066_624),
+    "llama3-8b": (368_868_971_249_664, 105_553_116_266_496),
+    "llama3-70b": (3_416_148_267_761_664, 527_765_581_332_480),
+    "llama3.1-405b": (19_845_016_650_252_288, 1_662_461_581_197_312),
+    "llama3.2-1b": (60_739_427_500_032, 26_388_279_066_624),
+    "gpt2": (758_980_804_608, 115_964_116_992),
+    "gpt3-175b": (2_145_039_157_297_152, 59_373_627_899_904),
+}
+
+
+def cluster_flops(folder, op_class):
+    return sum(n["num_ops"] for nodes in read_all(folder) for n in nodes if n.attrs.get("op_class") == op_class)
+
+
+def parameters_of(model, **job):
+    return stg.estimate(model=model, gpus=1, dp=1, **job).parameters
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_parameter_counts(name):
+    assert parameters_of(name) == PARAMETERS[name]
+
+
+@needs_shared
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_a_config_json_gives_the_model_of_the_same_name(name):
+    reference = json.loads((SHARED / "reference/models.json").read_text())[name]
+    assert parameters_of(SHARED / f"reference/hf-configs/{name}.json") == reference["parameters"] == PARAMETERS[name]
+
+
+@pytest.mark.parametrize("name", FLOPS)
+def test_flops_of_one_sequence(generate, name):
+    folder = generate(model=name, gpus=2, pp=2, global_batch=1, set={"framework.vocab_multiple": 1})
+    gemm, unmasked_attention = FLOPS[name]
+    assert cluster_flops(folder, "gemm") == gemm
+    # A causal kernel does half, and its backward pass is 2.5 forward passes where the counter has 2.
+    assert cluster_flops(folder, "attention") == unmasked_attention / 2 * 3.5 / 3
+
+
+@pytest.mark.parametrize(
+    ("name", "plan", "hidden", "seq_len", "padding"),
+    [
+        ("llama3.2-1b", {"gpus": 4, "dp": 4, "zero": 0}, 2048, 8192, 0),
+        ("llama3.2-1b", {"gpus": 8, "tp": 8}, 2048, 8192, 768),
+        ("llama3.2-1b", {"gpus": 12, "tp": 2, "pp": 3, "sequence_parallel": False}, 2048, 8192, 0),
+        ("llama3.2-1b", {"gpus": 4, "pp": 2, "vpp": 3, "topology": "dgx-h100", "gpus_per_domain": 2}, 2048, 8192, 0),
+        ("gpt2", {"gpus": 8, "tp": 4, "micro_batch": 2}, 768, 1024, 431),
+        ("gpt2", {"gpus": 5, "pp": 5, "schedule": "gpipe", "compute": "roofline"}, 768, 1024, 47),
+    ],
+)
+def test_no_plan_changes_the_flops_but_for_padding(generate, name, plan, hidden, seq_len, padding):
+    folder = generate(model=name, global_batch=4, **plan)
+    assert cluster_flops(folder, "gemm") == 4 * (FLOPS[name][0] + 6 * seq_len * hidden * padding)
+
+
+def test_mfu_counts_causal_attention_and_no_padding():
+    estimate = stg.estimate(model="llama3-8b", topology="dgx-h100", gpus=16, tp=8)
+    gemm, unmasked_attention = FLOPS["llama3-8b"]
+    assert estimate.mfu == pytest.approx(32 * (gemm + unmasked_attention / 2) / (16 * 989e12 * estimate.step_time_s))
+    assert estimate.tokens_per_s_per_gpu == pytest.approx(32 * 8192 / 16 / estimate.step_time_s)
+
+
+def test_a_config_takes_the_library_defaults_and_its_biases(tmp_path):
+    config = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4}
+    config |= {"intermediate_size": 96, "num_key_value_heads": None, "attention_bias": True, "mlp_bias": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    layer = 4 * (64 * 64 + 64) + 3 * 64 * 96 + 2 * 96 + 64 + 2 * 64
+    assert parameters_of(tmp_path) == 2 * layer + 2 * 32000 * 64 + 64
+    assert stg.estimate(model=tmp_path, gpus=1).job["seq_len"] == 2048
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "t5"}, "unknown model_type 't5'"),
+        ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
+        ({"model_type": "gpt2", "n_layer": 2.5}, "n_layer"),
+        ({"model_type": "llama", "hidden_size": 2048, "num_attention_heads": 24}, "hidden 2048 and heads 24"),
+    ],
+)
+def test_a_config_that_cannot_be_modelled_is_refused(tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(stg.InputError, match=cause):
+        parameters_of(tmp_path / "config.json")
+
+
+def test_a_longer_sequence_grows_gpt2s_positions():
+    assert parameters_of("gpt2", seq_len=2048) == PARAMETERS["gpt2"] + 1024 * 768
+    assert parameters_of("gpt2", seq_len=128) == PARAMETERS["gpt2"]

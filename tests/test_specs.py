@@ -1,0 +1,116 @@
+"""Specs that users write: what a forward pass implies, and how a faulty one is refused."""
+
+import pytest
+from support import ROOT, read_nodes, traffic
+
+import stg
+
+MLP = """\
+sizes: {layers: 2, hidden: 8, ffn: 4 * hidden, vocab: 128, context: 16}
+dims: {M: hidden, F: ffn, V: vocab}
+blocks:
+  embedding:
+    data: {tokens: B S}
+    params: {table: V M}
+    forward:
+      lookup: embedding(tokens, table)
+  layer:
+    input: {x: B S M}
+    params: {up: M F, down: F M}
+    forward:
+      h: einsum(x, up) -> B S F
+      o: einsum(relu(h), down) -> B S M
+      y: add(x, o)
+  head:
+    input: {x: B S M}
+    data: {labels: B S}
+    params: {table: V M}
+    forward:
+      logits: einsum(x, table) -> B S V
+      loss: cross_entropy(logits, labels)
+stack: [embedding, {block: layer, repeat: layers}, head]
+sharding: {tensor: [F, V], vocabulary: V}
+"""
+STATE_BYTES = 16 * 8 * 2
+
+
+@pytest.fixture
+def spec(tmp_path):
+    def write(old="", new="", text=MLP):
+        assert old in text
+        (tmp_path / "mlp.yaml").write_text(text.replace(old, new, 1))
+        return tmp_path / "mlp.yaml"
+
+    return write
+
+
+def test_a_forward_pass_is_all_that_it_takes(spec, generate):
+    nodes = read_nodes(generate(model=spec(), gpus=2, tp=2, global_batch=1), 0)
+    assert traffic(nodes, "layer0") == {("ALL_GATHER", STATE_BYTES // 2): 3, ("REDUCE_SCATTER", STATE_BYTES): 2}
+    gemms = [node for node in nodes if "layer0" in node.name and node.attrs.get("op_class") == "gemm"]
+    assert [node.name.removeprefix("mb0.layer0.") for node in gemms] == (
+        ["h.fwd", "o.fwd", "o.dgrad", "o.wgrad", "h.dgrad", "h.wgrad"]
+    )
+    assert {node["num_ops"] for node in gemms} == {2 * 16 * 8 * 32 // 2}
+
+
+def test_steps_may_be_written_in_any_order(spec, generate):
+    shuffled = spec("      y: add(x, o)\n", "").read_text().replace("      h: ein", "      y: add(x, o)\n      h: ein")
+    first = generate(model=spec(text=shuffled), gpus=2, tp=2)
+    assert read_nodes(first, 0) == read_nodes(generate(model=spec(), gpus=2, tp=2), 0)
+
+
+def test_parallel_branches_are_added_before_one_reduction(generate):
+    job = {"model": ROOT / "examples/parallel-block.yaml", "gpus": 2, "tp": 2, "global_batch": 1, "seq_len": 16}
+    nodes = read_nodes(generate(**job, sequence_parallel=False), 0)
+    assert traffic(nodes, r"layer0\.") == {("ALL_REDUCE", 16 * 4096 * 2): 2}
+
+
+def test_moving_a_cut_from_one_dim_to_another_is_an_all_to_all(spec, generate):
+    text = MLP.replace("down: F M}", "down: F M, scale: F}").replace("relu(h)", "rmsnorm(h, scale)")
+    nodes = read_nodes(generate(model=spec(text=text), gpus=2, tp=2, global_batch=1), 0)
+    # The norm needs all of F, so S takes tp: there and back, in each direction.
+    assert traffic(nodes, "layer0")["ALL_TO_ALL", 16 * 32 * 2 // 2] == 4
+
+
+def test_a_spec_extends_a_preset_and_its_job_is_the_weakest_source(tmp_path):
+    (tmp_path / "short.yaml").write_text("extends: llama3-8b\nsizes: {layers: 2}\njob: {tp: 2, seq_len: 64, zero: 0}\n")
+    (tmp_path / "job.yaml").write_text("model: short.yaml\ngpus: 8\ntp: 8\nzero: 1\n")
+    estimate = stg.estimate(tmp_path / "job.yaml", tp=4)
+    assert (estimate.job["tp"], estimate.job["zero"], estimate.job["seq_len"]) == (4, 1, 64)
+    assert estimate.parameters == 8_030_261_248 - 30 * 218_112_000
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("einsum(x, up)", "einsun(x, up)", "line 13: h: unknown op 'einsun'. Did you mean 'einsum'"),
+        ("add(x, o)", "add(x, oo)", "line 15: y: unknown tensor 'oo'"),
+        ("-> B S F", "-> B S Q", "line 13: unknown dim 'Q'"),
+        (" -> B S F", "", "line 13: h: einsum needs the dims of its result"),
+        ("-> B S F", "-> B F", "at least two of the three"),
+        ("einsum(x, up)", "einsum(o, up)", "steps read each other"),
+        ("down: F M}", "down: F M, spare: M}", "nothing in the block layer reads spare"),
+        ("add(x, o)", "add(x, o, h)", "has a dim that"),
+        ("add(x, o)", "mul(o)", r"write mul\(x, y\)"),
+        ("add(x, o)", "__import__('os').system('true')", "line 1[45]"),
+        ("embedding(tokens, table)", "embedding(table, tokens)", "come from `data`"),
+        ("4 * hidden", "hidden / 3", "8/3 with hidden 8, which is not a whole number"),
+        ("4 * hidden", "9**9**9", "above the limit"),
+        ("4 * hidden", "open('x')", "is not a size"),
+        ("4 * hidden", "ffn + 1", "sizes refer to each other"),
+        ("4 * hidden", "hiden", "Did you mean 'hidden'"),
+        ("4 * hidden", "hidden // 0", "divides by zero"),
+        ("4 * hidden", "0", "must be from 1"),
+        ("layers: 2", "layers: 1e9", "the limit is 10,000"),
+        ("layers: 2", "layers: 2, layers: 3", "line 1: the key 'layers' is given twice"),
+        ("sharding:", "shardng:", "line 24: unknown key 'shardng'. Did you mean 'sharding'"),
+        ("[F, V]", "[X]", "unknown dim 'X'"),
+        (", head]", "]", "end with a cross_entropy"),
+        ("sizes:", "schema_version: 2\nnovelty: 1\nsizes:", "A newer stg wrote this file"),
+        ("sizes:", "extends: mlp.yaml\nsizes:", "extends itself"),
+    ],
+)
+def test_a_faulty_spec_is_refused_with_its_cause(spec, old, new, cause):
+    with pytest.raises(stg.InputError, match=cause):
+        stg.estimate(model=spec(old, new), gpus=2)
