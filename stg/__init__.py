@@ -15,27 +15,40 @@ from stg.errors import InputError
 from stg.version import __version__
 
 if TYPE_CHECKING:
+    from stg.api.checking import check
     from stg.api.estimating import Estimate, estimate
     from stg.api.explaining import Explanation, explain
     from stg.api.generating import Bundle, generate
     from stg.api.listing import presets
+    from stg.api.simulating import RankTime, Simulation, simulate
+    from stg.api.validating import Finding, Validation, validate
 
 __all__ = [
     "Bundle",
     "Estimate",
     "Explanation",
+    "Finding",
     "InputError",
+    "RankTime",
+    "Simulation",
+    "Validation",
     "__version__",
+    "check",
     "estimate",
     "explain",
     "generate",
     "presets",
+    "simulate",
+    "validate",
 ]
 
 # Imported on first use, so that `stg --help` does not wait for numpy.
 _MODULES = {
     "estimating": ("Estimate", "estimate"),
     "explaining": ("Explanation", "explain"),
+    "checking": ("check",),
+    "simulating": ("RankTime", "Simulation", "simulate"),
+    "validating": ("Finding", "Validation", "validate"),
     "generating": ("Bundle", "generate"),
     "listing": ("presets",),
 }

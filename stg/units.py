@@ -32,8 +32,12 @@ def disk_text(size_bytes: float) -> str:
     return _scaled(size_bytes, 1000, ("B", "kB", "MB", "GB", "TB"))
 
 
-def time_text(duration_ns: float) -> str:
-    return _scaled(duration_ns, 1000, ("ns", "us", "ms", "s"))
+def time_text(duration_ns: float, beside_ns: float | None = None) -> str:
+    """To four figures, or in the unit and to the decimals that `beside_ns` gets, so that a column lines up."""
+    scale_ns = abs(duration_ns if beside_ns is None else beside_ns)
+    unit_ns, unit = next(((n, unit) for n, unit in ((1e9, "s"), (1e6, "ms"), (1e3, "us")) if scale_ns >= n), (1, "ns"))
+    decimals = 0 if unit == "ns" else max(0, 4 - len(str(int(scale_ns / unit_ns))))
+    return f"{duration_ns / unit_ns:,.{decimals}f} {unit}"
 
 
 def flops_text(flops: float) -> str:

@@ -1,1 +1,5 @@
 """The public functions. Each returns a frozen dataclass whose fields are the keys of `--json`."""
+
+from os import PathLike
+
+PathName = str | PathLike[str]

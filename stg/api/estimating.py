@@ -1,18 +1,16 @@
 """`stg.estimate`."""
 
 from dataclasses import asdict, dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from stg.api import PathName
 from stg.errors import InputError, listing
 from stg.hardware.placement import place
 from stg.search.planner import MEMORY_HEADROOM, Choice, choose
 from stg.synth.request import read_request
 from stg.synth.setup import Setup
 from stg.units import counted, memory_text
-
-PathName = str | PathLike[str]
 
 
 @dataclass(frozen=True)

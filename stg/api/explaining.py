@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from stg.api.estimating import PathName, plan_job
+from stg.api import PathName
+from stg.api.estimating import plan_job
 from stg.model.graph import BATCH
 from stg.model.ops import elements, flops
 from stg.model.sizes import Number, symbol

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stg.api.estimating import Estimate, PathName, plan_job, summarise
-from stg.bundle.contents import Contents, Progress
+from stg.api import PathName
+from stg.api.estimating import Estimate, plan_job, summarise
+from stg.bundle.contents import Contents
 from stg.bundle.folder import check_target
 from stg.errors import InputError
 from stg.synth.setup import Setup
 from stg.trace.template import Kind
+from stg.trace.trace import Progress
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ def _default_output(setup: Setup) -> Path:
 def _warnings(setup: Setup) -> list[str]:
     if setup.mesh.ranks == 1:
         return ["ASTRA-sim cannot run a network of one device, so the bundle has an idle second rank"]
-    if setup.request.job.collectives == "logical" and len(setup.placement.dimensions) > 1:
+    job = setup.request.job
+    if job.collectives == "logical" and job.backend == "analytical" and len(setup.placement.dimensions) > 1:
         return [
             "groups are kept whole, so ASTRA-sim's analytical backend will time traffic that crosses tiers on the "
             "fast link. Use this bundle with your own network model."

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stg.astra.backends import BackendName
 from stg.astra.relays import relay_messages
 from stg.astra.tiers import split_by_tier
 from stg.hardware.placement import Placement, lone_pair
@@ -19,7 +20,14 @@ class Export:
     placement: Placement
 
 
-def export(trace: Trace, topology: Topology, placement: Placement, tiered: bool, roofline_dtype: str | None) -> Export:
+def export(
+    trace: Trace,
+    topology: Topology,
+    placement: Placement,
+    tiered: bool,
+    roofline_dtype: str | None,
+    backend: BackendName,
+) -> Export:
     """`roofline_dtype` is the dtype of the one peak rate in the settings, if ASTRA-sim's roofline is on."""
     if trace.ranks == 1:
         trace, placement = _with_idle_rank(trace), lone_pair(topology)
@@ -31,7 +39,8 @@ def export(trace: Trace, topology: Topology, placement: Placement, tiered: bool,
         templates = [_with_lasting_start(template, topology.device) for template in templates]
     cohorts = (replace(cohort, template=new) for cohort, new in zip(trace.cohorts, templates, strict=True))
     trace = Trace(tuple(cohorts), trace.groups)
-    return Export(relay_messages(trace, placement) if tiered else trace, placement)
+    # ns-3 routes a message over real links, so it needs no relay.
+    return Export(relay_messages(trace, placement) if tiered and backend != "ns3" else trace, placement)
 
 
 def _with_idle_rank(trace: Trace) -> Trace:
@@ -50,13 +59,18 @@ def _in_fixed_order(template: Template) -> Template:
 
 
 def _for_one_peak_rate(template: Template, device: Device, dtype: str) -> Template:
-    """Scale the FLOPs of kernels in other dtypes, so that they take their own time at this dtype's rate."""
+    """Scale slowed kernels, and those in other dtypes, so that they take their own time at this dtype's rate."""
     peak = device.peak_flops(dtype)
     changes = {}
     for number, work in enumerate(template.works):
         own_peak = device.peak_flops(work.dtype) if work.dtype else None
-        if peak and own_peak and own_peak != peak:
-            changes[number] = {"flops": max(1, round(work.flops * peak / own_peak)), "unscaled_flops": work.flops}
+        scale = work.slowdown * (peak / own_peak if peak and own_peak else 1)
+        if scale != 1 or work.slowdown != 1:
+            changes[number] = {
+                "flops": min(max(1, round(work.flops * scale)), 2**63 - 1),
+                "size_bytes": min(max(1, round(work.size_bytes * work.slowdown)), 2**63 - 1),
+                "unscaled_flops": work.flops,
+            }
     return template.with_works(changes)
 
 

@@ -15,7 +15,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stg.hardware.placement import Dimension, Placement
-from stg.sim.engine import Timeline, run_trace
+from stg.sim.engine import run_trace
+from stg.sim.run import Timeline
 from stg.sim.stream_rules import StreamRules
 from stg.trace.builder import TemplateBuilder
 from stg.trace.template import Ints, Kind, Template, Work, ints, single
@@ -72,7 +73,7 @@ def relay_messages(trace: Trace, placement: Placement) -> Trace:
     run = run_trace(trace, _PlacedRules(placement))
     assert run.finished, "a trace deadlocked before its messages were relayed"
     classes = [
-        (cohort.subset(rows), run.timelines[run.class_of_rank[cohort.ranks[rows[0]]]])
+        (cohort.subset(rows), run.timeline(int(cohort.ranks[rows[0]])))
         for cohort in trace.cohorts
         for rows in rows_by_key(run.class_of_rank[cohort.ranks, None])
     ]
@@ -131,7 +132,7 @@ class _Rewrite:
         self.chains: dict[int, list[tuple[Work, int]]] = {}
         self.builder = TemplateBuilder()
         self.collectives = np.flatnonzero(self.template.kind == Kind.COLLECTIVE)
-        self.began_ns = (timeline.finish_ns - self.template.duration_ns)[self.collectives]
+        self.began_ns = timeline.met_ns[self.collectives]
         self.deadlines: list[tuple[int, int]] = []  # a forwarding node, and the collective that waits for it
 
     def new_slot(self, peers: Ints) -> int:
@@ -154,7 +155,7 @@ class _Rewrite:
         due = np.searchsorted(self.began_ns, flow.timeline.finish_ns[flow.sends])
         for node, tag, deadline in zip(flow.sends, flow.retagged(sender.tag[flow.sends]).tolist(), due, strict=True):
             work, prefix = sender.works[sender.work[node]], f"relay.{sender.scopes[sender.scope[node]]}"
-            name = work.name.removesuffix(".send")
+            name, work = work.name.removesuffix(".send"), replace(work, reads=(), writes=())
             received = [
                 self.builder.add(single(*part), (), prefix, tag)
                 for part in flow.parts(

@@ -1,19 +1,25 @@
 #!/bin/sh
-# Runs this bundle in ASTRA-sim:  ./run.sh PATH/TO/AstraSim_Analytical_Congestion_Unaware [its options]
-# The variable ASTRA_SIM can name the binary instead. Its output is also kept in log/run.log.
+# Runs this bundle in ASTRA-sim:  ./run.sh PATH/TO/@BINARY@ [its options]
+# The variable @VARIABLE@ can name the binary instead. Its output is also kept in log/run.log.
 set -u
 ranks=@RANKS@
 
-binary=${ASTRA_SIM:-}
+binary=@DEFAULT@
 case ${1:--} in
 -*) ;;
 *) binary=$1 && shift ;;
 esac
 found=$(command -v -- "$binary")
 if [ ! -f "$found" ] || [ ! -x "$found" ]; then
-    echo "run.sh: '$binary' is not a program. Give the path of ASTRA-sim's binary, or set ASTRA_SIM." >&2
+    echo "run.sh: '$binary' is not a program. Give the path of @BINARY@, or set @VARIABLE@." >&2
     exit 2
 fi
+case ${found##*/} in
+@OTHERS@)
+    echo "run.sh: these settings are for @BINARY@, and would be wrong in $found." >&2
+    exit 2
+    ;;
+esac
 case $found in
 /*) ;;
 *) found=$PWD/$found ;;
@@ -31,10 +37,7 @@ fi
 
 "$found" \
     --workload-configuration=workload \
-    --comm-group-configuration=comm_groups.json \
-    --system-configuration=system.json \
-    --network-configuration=network.yml \
-    --remote-memory-configuration=remote_memory.json \
+    @OPTIONS@
     "$@" 2>&1 | tee log/run.log
 
 # ASTRA-sim's own exit status means nothing: a deadlock exits 0.

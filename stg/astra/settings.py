@@ -1,8 +1,12 @@
-"""The settings files of ASTRA-sim's analytical backend, and the script that runs it."""
+"""The settings files that stg writes for ASTRA-sim, and the script that runs it."""
 
 import json
+import re
 from importlib.resources import files
 
+from stg.astra.backends import BACKENDS, BackendName
+from stg.astra.ns3 import ns3_files
+from stg.errors import InputError, listing
 from stg.hardware.placement import Placement
 from stg.hardware.topology import Device
 from stg.trace.trace import Trace
@@ -11,6 +15,7 @@ _SHAPES = {"switch": "Switch", "ring": "Ring", "mesh": "FullyConnected"}
 # Without the roofline, `local-mem-bw` only adds time to each reducing step. The measured bandwidths in the
 # network file include that work already, so it is set too high to count a second time.
 _FREE_REDUCTION = 10**9
+DOUBLED_REMARK = "The bandwidth is doubled, because this Switch sends a whole message in and then sends it out."
 
 
 def groups_file(trace: Trace) -> str:
@@ -18,7 +23,7 @@ def groups_file(trace: Trace) -> str:
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def system_file(device: Device, roofline_dtype: str | None) -> str:
+def system_file(device: Device, roofline_dtype: str | None, track_memory: bool = False) -> str:
     # Any other algorithm, more chunks, or a list of several entries gives wrong times without a word.
     settings: dict[str, object] = {
         "scheduling-policy": "FIFO",
@@ -34,19 +39,39 @@ def system_file(device: Device, roofline_dtype: str | None) -> str:
     }
     if roofline_dtype:
         settings |= {"roofline-enabled": 1, "peak-perf": getattr(device.tflops, roofline_dtype)}
+    if track_memory:
+        settings |= {"track-local-mem": 1, "local-mem-trace-filename": "log/memory"}
     return json.dumps(settings, indent=1) + "\n"
 
 
-def network_file(placement: Placement) -> str:
+def network_files(backend: BackendName, trace: Trace, placement: Placement, tiered: bool) -> dict[str, str]:
+    return (
+        ns3_files(trace, placement, tiered) if backend == "ns3" else {"network.yml": network_file(placement, backend)}
+    )
+
+
+def network_file(placement: Placement, backend: BackendName = "analytical") -> str:
     dimensions = placement.dimensions
+    bandwidths = [dimension.bytes_per_ns * 1e9 / 2**30 for dimension in dimensions]
+    remark = ""
+    if backend == "congestion-aware":
+        if len(dimensions) > 1:
+            shape = listing((f"{d.size} on {d.tier.name}" for d in dimensions), "and")
+            raise InputError(
+                f"--backend congestion-aware takes one network dimension, but this job has {shape}. "
+                "Use --backend ns3, or a job that fits one switched domain."
+            )
+        if dimensions[0].tier.kind == "switch":
+            bandwidths[0] *= 2
+            remark = f"# {DOUBLED_REMARK}\n"
     # A message crosses two of ASTRA-sim's links on a switch, so each gets half of the latency.
     latencies = [d.tier.latency * (500 if d.tier.kind == "switch" else 1000) for d in dimensions]
     return (
-        "# For AstraSim_Analytical_Congestion_Unaware.\n"
+        f"# For {BACKENDS[backend].binary}.\n"
         "# Bandwidth is what a GPU achieves, in 2^30 bytes a second. Latency is in nanoseconds a link.\n"
-        f"topology: [{', '.join(_SHAPES[d.tier.kind] for d in dimensions)}]\n"
+        f"{remark}topology: [{', '.join(_SHAPES[d.tier.kind] for d in dimensions)}]\n"
         f"npus_count: {[d.size for d in dimensions]}\n"
-        f"bandwidth: [{', '.join(_decimal(d.bytes_per_ns * 1e9 / 2**30) for d in dimensions)}]\n"
+        f"bandwidth: [{', '.join(map(_decimal, bandwidths))}]\n"
         f"latency: [{', '.join(map(_decimal, latencies))}]\n"
     )
 
@@ -60,6 +85,16 @@ def remote_memory_file() -> str:
     return json.dumps({"memory-type": "NO_MEMORY_EXPANSION"}) + "\n"
 
 
-def run_script(ranks: int) -> str:
-    """Only a number goes into the script, so no name from a user's file can reach the shell."""
-    return files("stg.astra").joinpath("run.sh").read_text(encoding="utf-8").replace("@RANKS@", str(ranks))
+def run_script(ranks: int, name: BackendName) -> str:
+    """Only a number and stg's own words go into the script, so no name from a user's file can reach the shell."""
+    backend = BACKENDS[name]
+    fields = {
+        "RANKS": str(ranks),
+        "BINARY": backend.binary,
+        "VARIABLE": backend.variable,
+        "DEFAULT": "${ASTRA_SIM:-}" if name == "analytical" else f"${{{backend.variable}:-${{ASTRA_SIM:-}}}}",
+        "OTHERS": " | ".join(f"*{other.mark}*" for other in BACKENDS.values() if other is not backend),
+        "OPTIONS": "\n    ".join(f"--{option}={file} \\" for option, file in backend.files.items()),
+    }
+    script = files("stg.astra").joinpath("run.sh").read_text(encoding="utf-8")
+    return re.sub(r"@([A-Z]+)@", lambda match: fields[match[1]], script)

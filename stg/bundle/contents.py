@@ -1,7 +1,6 @@
 """The files of a job's bundle: their sizes before anything is written, and the writing."""
 
 import os
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -11,9 +10,7 @@ from stg.bundle.folder import check_target, staged
 from stg.bundle.manifest import group_entries, manifest_file
 from stg.synth.prediction import Prediction
 from stg.trace.chakra_writer import encode_ranks, file_sizes
-
-# Called with the rank files written so far, and their total.
-Progress = Callable[[int, int], None]
+from stg.trace.trace import Progress
 
 
 class Contents:
@@ -21,17 +18,19 @@ class Contents:
         setup = prediction.setup
         job, topology = setup.request.job, setup.request.topology
         roofline_dtype = job.dtype if job.compute == "roofline" else None
-        exported = export(prediction.trace(), topology, setup.placement, job.collectives == "tiered", roofline_dtype)
-        self.trace = exported.trace
+        tiered = job.collectives == "tiered"
+        exported = export(prediction.trace(), topology, setup.placement, tiered, roofline_dtype, job.backend)
+        self.trace, self.with_tensors = exported.trace, job.track_memory
         self.groups = group_entries(exported, setup.placement.gpus_per_domain)
-        self.small_files = {
-            "comm_groups.json": settings.groups_file(self.trace).encode(),
-            "system.json": settings.system_file(topology.device, roofline_dtype).encode(),
-            "network.yml": settings.network_file(exported.placement).encode(),
-            "remote_memory.json": settings.remote_memory_file().encode(),
-            "run.sh": settings.run_script(self.trace.ranks).encode(),
-            "manifest.json": manifest_file(prediction, exported, self.groups),
+        texts = {
+            "comm_groups.json": settings.groups_file(self.trace),
+            "system.json": settings.system_file(topology.device, roofline_dtype, job.track_memory),
+            **settings.network_files(job.backend, self.trace, exported.placement, tiered),
+            "remote_memory.json": settings.remote_memory_file(),
+            "run.sh": settings.run_script(self.trace.ranks, job.backend),
         }
+        self.small_files = {name: text.encode() for name, text in texts.items()}
+        self.small_files["manifest.json"] = manifest_file(prediction, exported, self.groups)
 
     @property
     def files(self) -> int:
@@ -39,12 +38,12 @@ class Contents:
 
     @cached_property
     def size_bytes(self) -> int:
-        return int(file_sizes(self.trace).sum()) + sum(map(len, self.small_files.values()))
+        return int(file_sizes(self.trace, self.with_tensors).sum()) + sum(map(len, self.small_files.values()))
 
     def write(self, output: Path, progress: Progress | None = None) -> None:
         check_target(output, self.size_bytes, self.files)
         with staged(output) as folder:
-            for done, (rank, content) in enumerate(encode_ranks(self.trace), 1):
+            for done, (rank, content) in enumerate(encode_ranks(self.trace, self.with_tensors), 1):
                 _write_file(f"{folder}/workload.{rank}.et", content)
                 if progress:
                     progress(done, self.trace.ranks)

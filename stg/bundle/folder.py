@@ -18,6 +18,7 @@ GENERATOR = "stg"
 # What stg and run.sh put into a bundle. Anything else in it is the user's, and outlives a replacement.
 _OURS = re.compile(
     r"workload\.\d+\.et|comm_groups\.json|system\.json|network\.yml|remote_memory\.json|run\.sh|manifest\.json|log"
+    r"|ns3_(config|topology|none)\.txt|logical_topology\.json"
 )
 
 

@@ -13,6 +13,7 @@ _TIME_LABELS = {
     "tensor_parallel": "exposed tensor-parallel traffic",
     "pipeline": "pipeline bubble and messages",
     "data_parallel": "exposed gradient and weight traffic",
+    "stragglers": "stragglers and jitter",
 }
 
 
@@ -24,8 +25,13 @@ def command(job: dict[str, Any], as_json: JsonFlag = False) -> None:
     if as_json:
         return show_json(estimate)
     times = [
-        (_TIME_LABELS.get(part, part), time_text(seconds * 1e9), f"{seconds / estimate.step_time_s:.1%}")
+        (
+            _TIME_LABELS.get(part, part),
+            time_text(seconds * 1e9, estimate.step_time_s * 1e9),
+            f"{seconds / estimate.step_time_s:.1%}",
+        )
         for part, seconds in estimate.time_s.items()
+        if seconds or part != "stragglers"
     ]
     memory = [
         (part, memory_text(size), f"{size / estimate.peak_memory_bytes:.1%}")

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import stg
+from stg.astra.backends import BACKENDS
 from stg.cli.job_options import takes_job
 from stg.cli.job_text import headline, summary_rows
 from stg.cli.output import JsonFlag, progress, show, show_json, table, warn
@@ -42,6 +43,6 @@ def command(
         script = shlex.quote(str(bundle.output / "run.sh"))
         rows += [
             ("Wrote", f"{bundle.output}: {size}"),
-            ("Run it", f"{script} PATH/TO/AstraSim_Analytical_Congestion_Unaware"),
+            ("Run it", f"{script} PATH/TO/{BACKENDS[bundle.job['backend']].binary}"),
         ]
     show(headline(bundle.estimate), *table(rows))

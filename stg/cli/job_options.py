@@ -2,16 +2,18 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from msgspec import NODEFAULT
 from msgspec import inspect as types
 
+from stg.cli.shared_flags import flag, with_flags
 from stg.errors import InputError
 from stg.synth.job import Job
+
+_ASSIGNMENTS = {"set": ("NAME=VALUE", "layers=4"), "stragglers": ("RANKS=FACTOR", "2=1.5")}
 
 
 def takes_job(command: Callable[..., None]) -> Callable[..., None]:
@@ -19,34 +21,21 @@ def takes_job(command: Callable[..., None]) -> Callable[..., None]:
 
     Values stay text here, so that a flag is read and refused exactly as the same key in a file is.
     """
-    job_flags = _job_flags()
-    own = list(inspect.signature(command).parameters.values())[1:]
-
-    @wraps(command)
-    def with_flags(**arguments: Any) -> None:
-        job = {flag.name: arguments.pop(flag.name) for flag in job_flags}
-        job["set"] = _assignments(job["set"] or [])
-        command({key: value for key, value in job.items() if value not in (None, {})}, **arguments)
-
-    parameters = [*job_flags, *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own)]
-    vars(with_flags)["__signature__"] = inspect.Signature(parameters)
-    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return with_flags
+    return with_flags(command, _job_flags(), _with_assignments)
 
 
-def _assignments(texts: list[str]) -> dict[str, str]:
+def _with_assignments(job: dict[str, Any]) -> dict[str, Any]:
+    return job | {name: _assignments(name, job[name]) for name in _ASSIGNMENTS if name in job}
+
+
+def _assignments(option: str, texts: list[str]) -> dict[str, str]:
     assignments = {}
     for text in texts:
         name, equals, value = text.partition("=")
         if not (equals and name.strip() and value.strip()):
-            raise InputError(f"--set takes NAME=VALUE, such as layers=4, not {text!r}")
+            raise InputError(f"--{option} takes {', such as '.join(_ASSIGNMENTS[option])}, not {text!r}")
         assignments[name.strip()] = value
     return assignments
-
-
-def _flag(name: str, kind: object, option: object) -> inspect.Parameter:
-    annotation = Annotated[kind, option]  # type: ignore[valid-type]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def _job_flags() -> list[inspect.Parameter]:
@@ -58,20 +47,24 @@ def _job_flags() -> list[inspect.Parameter]:
         if not isinstance(described, types.Metadata) or not described.extra_json_schema:
             continue
         text = described.extra_json_schema["description"]
-        if field.default not in (None, NODEFAULT):
+        if field.default not in (None, NODEFAULT) and not isinstance(field.default, bool):
             text += f"  [default: {field.default}]"
         kind = described.type.types[0] if isinstance(described.type, types.UnionType) else described.type
         name = field.name.replace("_", "-")
         if isinstance(kind, types.BoolType):
-            flags.append(_flag(field.name, bool | None, typer.Option(f"--{name}/--no-{name}", help=text)))
+            flags.append(flag(field.name, bool | None, typer.Option(f"--{name}/--no-{name}", help=text)))
         elif isinstance(kind, types.DictType):
             flags.append(
-                _flag(field.name, list[str] | None, typer.Option(f"--{name}", metavar="NAME=VALUE", help=text))
+                flag(
+                    field.name,
+                    list[str] | None,
+                    typer.Option(f"--{name}", metavar=_ASSIGNMENTS[field.name][0], help=text),
+                )
             )
         else:
             metavar = "NAME" if isinstance(kind, types.StrType) else "N"
             if isinstance(kind, types.LiteralType):
                 metavar = "|".join(map(str, kind.values))
-            flags.append(_flag(field.name, str | None, typer.Option(f"--{name}", metavar=metavar, help=text)))
+            flags.append(flag(field.name, str | None, typer.Option(f"--{name}", metavar=metavar, help=text)))
     config_help = "A YAML file of these options, or a bundle's manifest.json. Flags beat it."
-    return [*flags, _flag("config", Path | None, typer.Option("--config", metavar="FILE", help=config_help))]
+    return [*flags, flag("config", Path | None, typer.Option("--config", metavar="FILE", help=config_help))]

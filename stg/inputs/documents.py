@@ -61,9 +61,12 @@ def read_text(path: Path) -> str:
 
 def read_document(path: Path) -> dict[str, Any]:
     """Read a YAML or JSON file whose top level is a mapping."""
-    text = read_text(path)
+    return parse_document(read_text(path), path, path.suffix.lower())
+
+
+def parse_document(text: str, path: Path, suffix: str) -> dict[str, Any]:
     try:
-        document = _parse_json(text, path) if path.suffix.lower() == ".json" else _parse_yaml(text, path)
+        document = _parse_json(text, path) if suffix == ".json" else _parse_yaml(text, path)
     except RecursionError:
         raise InputError(f"{path} is nested more than {MAX_DEPTH} levels deep") from None
     if not isinstance(document, dict):

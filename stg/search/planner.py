@@ -39,12 +39,12 @@ def choose(request: Request) -> Choice:
     for budget in (capacity * (1 - MEMORY_HEADROOM), capacity):
         best: Prediction | None = None
         for candidate in candidates:
-            if best is not None and candidate.bound_ns > best.time.total_ns * (1 - WORTHWHILE_GAIN):
+            if best is not None and candidate.bound_ns > best.even_time.total_ns * (1 - WORTHWHILE_GAIN):
                 break
             prediction = candidate.prediction
             if candidate.first_rank_bytes() > budget or prediction.memory.peak_bytes > budget:
                 continue
-            if best is None or prediction.time.total_ns < best.time.total_ns:
+            if best is None or prediction.even_time.total_ns < best.even_time.total_ns:
                 best = prediction
         if best is not None:
             return Choice(best, len(candidates))

@@ -8,14 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from stg.hashing import Hashes, mix
 from stg.trace.template import Ints, ints
 from stg.trace.trace import Trace
 
 # For pairs of ranks, numbers that are equal wherever a message between them costs the same.
 Separation = Callable[[Ints, Ints], Ints]
-Hashes = NDArray[np.uint64]
 
 
 @dataclass(frozen=True)
@@ -82,40 +81,29 @@ class Classes:
     of_group: Ints
 
 
-def _hash(*columns: Ints | Hashes) -> Hashes:
-    """SplitMix64 over the columns. Sums of these stand for multisets."""
-    state = np.zeros(len(columns[0]), np.uint64)
-    for column in columns:
-        state = state + column.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
-    return state
-
-
 def _numbered(hashes: Hashes) -> Ints:
     """Class numbers in order of first appearance."""
     _, first, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     return ints(np.argsort(np.argsort(first))[inverse])
 
 
-def find_classes(trace: Trace, wiring: Wiring, separation: Separation) -> Classes:
+def find_classes(trace: Trace, wiring: Wiring, separation: Separation, marks: Hashes | None = None) -> Classes:
+    """Ranks with different `marks` are told apart from the start."""
     groups, peers = wiring.group_slots, wiring.peer_slots
     group_of_member = np.repeat(np.arange(len(wiring.group_ids)), np.diff(wiring.group_starts))
     first_member = wiring.group_starts[group_of_member]
     position = np.arange(len(wiring.members)) - first_member
-    seat = _hash(position, wiring.member_slot, separation(wiring.members[first_member], wiring.members))
-    link = _hash(peers.slot, wiring.facing_slot, separation(peers.rank, peers.value))
+    seat = mix(position, wiring.member_slot, separation(wiring.members[first_member], wiring.members))
+    link = mix(peers.slot, wiring.facing_slot, separation(peers.rank, peers.value))
     group_in_slot = np.searchsorted(wiring.group_ids, groups.value)
-    colour = np.zeros(trace.ranks, np.int64)
-    for number, cohort in enumerate(trace.cohorts):
-        colour[cohort.ranks] = number
+    colour = trace.cohort_of_rank if marks is None else _numbered(mix(trace.cohort_of_rank, marks))
     while True:
+        # Sums of hashes stand for multisets.
         group_hash = np.zeros(len(wiring.group_ids), np.uint64)
-        np.add.at(group_hash, group_of_member, _hash(seat, colour[wiring.members]))
-        rank_hash = _hash(colour)
-        np.add.at(rank_hash, groups.rank, _hash(groups.slot, group_hash[group_in_slot]))
-        np.add.at(rank_hash, peers.rank, _hash(link, colour[peers.value]))
+        np.add.at(group_hash, group_of_member, mix(seat, colour[wiring.members]))
+        rank_hash = mix(colour)
+        np.add.at(rank_hash, groups.rank, mix(groups.slot, group_hash[group_in_slot]))
+        np.add.at(rank_hash, peers.rank, mix(link, colour[peers.value]))
         refined = _numbered(rank_hash)
         if refined.max() == colour.max():
             return Classes(refined, _numbered(group_hash))

@@ -1,139 +1,142 @@
-"""Runs a trace, one rank of each class, and gives the time at which every node starts and ends."""
+"""Runs a trace under some machine's rules, one rank of each class.
+
+Ranks that were alike can part ways, as when members of a ring leave it at different times. Their class is
+then split, and each part goes on from a copy of its state.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from typing import Protocol
 
 import numpy as np
 
-from stg.sim.classes import Classes, Wiring, find_classes, wire
+from stg.hashing import mix
+from stg.sim.classes import Classes, find_classes, wire
+from stg.sim.run import History, Run
+from stg.trace.order import adjacency
 from stg.trace.template import Ints, Kind, Template, Work, ints
 from stg.trace.trace import Trace
 
 NO_UNIT = -1
-NEVER = -1
 
 
 class Rules(Protocol):
     """What a machine does with a trace."""
 
-    def units(self, template: Template) -> Ints:
-        """The unit that each node holds while it runs, or NO_UNIT. Ready nodes take a free unit in order."""
+    def unit(self, work: Work) -> int:
+        """The unit that a node holds while it runs, or NO_UNIT. Ready nodes take a free unit in order."""
+
+    def is_local(self, work: Work) -> bool:
+        """Whether a node just takes its duration, whatever other ranks do."""
 
     def durations_ns(self, template: Template) -> Ints:
-        """For each node; those of nodes that involve other ranks are passed on to the methods below."""
+        """For each node; those of nodes that are not local are passed on to the methods below."""
 
     def separation(self, sources: Ints, targets: Ints) -> Ints:
         """For pairs of ranks, numbers that are equal wherever a message between them costs the same."""
 
     def message_ns(self, source: int, target: int, size_bytes: int, duration_ns: int) -> int: ...
 
-    def collective_ends_ns(
-        self, work: Work, duration_ns: int, members: Ints, arrivals_ns: list[int], party_of_member: Ints
-    ) -> Sequence[int]:
-        """When each party leaves, from when each came. A party stands for the members that are alike."""
+    def collective_ns(self, work: Work, duration_ns: int, members: Ints, lateness_ns: Ints | None) -> int | Ints:
+        """How long after the last arrival the members leave: one time for all, or one for each.
 
-
-@dataclass(frozen=True, eq=False)
-class Timeline:
-    template: Template
-    start_ns: Ints
-    finish_ns: Ints  # both are NEVER for a node that did not get that far
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    class_of_rank: Ints
-    timelines: tuple[Timeline, ...]  # one for each class
-
-    @cached_property
-    def time_ns(self) -> int:
-        return max(int(timeline.finish_ns.max(initial=0)) for timeline in self.timelines)
-
-    @property
-    def finished(self) -> bool:
-        return all((timeline.finish_ns != NEVER).all() for timeline in self.timelines)
+        `lateness_ns` is each member's arrival less the last, or None if they all came at once.
+        """
 
 
 def run_trace(trace: Trace, rules: Rules) -> Run:
-    wiring = wire(trace)
-    return _Engine(trace, wiring, find_classes(trace, wiring, rules.separation), rules).run()
+    """Every peer and group must be in the trace, and every rank a member of the groups that it uses."""
+    return _Engine(trace, rules).run()
+
+
+_MessageKey = tuple[int, int, int]  # the receiver's peer slot, the tag and the bytes
 
 
 class _Program:
-    """A template as plain lists, which Python indexes several times faster than arrays."""
-
-    def __init__(self, template: Template, rules: Rules) -> None:
+    def __init__(self, template: Template, rules: Rules, graph: tuple[list[list[int]], list[int]]) -> None:
         self.template = template
-        self.works = [template.works[number] for number in template.work.tolist()]
-        self.tags: list[int] = template.tag.tolist()
-        self.units: list[int] = rules.units(template).tolist()
+        self.followers, self.waits = graph
+        described = [(rules.unit(work), None if rules.is_local(work) else work) for work in template.works]
+        self.nodes = [described[number] for number in template.work.tolist()]
         self.durations: list[int] = rules.durations_ns(template).tolist()
-        self.local: list[bool] = (template.column("slot") < 0).tolist()
-        self.waits: list[int] = np.bincount(template.after, minlength=len(template)).tolist()
-        followers = template.after[np.argsort(template.before, kind="stable")].tolist()
-        ends = np.cumsum(np.bincount(template.before, minlength=len(template))).tolist()
-        self.followers: list[list[int]] = [followers[a:b] for a, b in zip([0, *ends], ends, strict=False)]
+
+
+class _Log:
+    """Nodes and their times, in turn. What is sealed can be shared with a copy."""
+
+    def __init__(self, sealed: Sequence[Ints] = ()) -> None:
+        self.sealed = list(sealed)
+        self.open: list[int] = []
+
+    def seal(self) -> list[Ints]:
+        if self.open:
+            self.sealed.append(ints(self.open).reshape(-1, 2))
+            self.open = []
+        return self.sealed
 
 
 class _Actor:
     """The rank that stands for a class."""
 
-    def __init__(self, rank: int, program: _Program) -> None:
-        self.rank, self.program = rank, program
-        self.waits = program.waits.copy()
-        self.starts = [NEVER] * len(self.waits)
-        self.finishes = [NEVER] * len(self.waits)
-        self.busy: set[int] = set()
-        self.queues: dict[int, list[int]] = defaultdict(list)
+    def __init__(self, number: int, rank: int, program: _Program) -> None:
+        self.number, self.rank, self.program = number, rank, program
+        self.started, self.finished, self.met = _Log(), _Log(), _Log()
+        self.remaining: dict[int, int] = {}  # of the nodes for which some dependencies have ended, but not all
+        self.queues: dict[int, list[int]] = {}  # by busy unit: the nodes that wait for it
+        self.joined: dict[int, int] = defaultdict(int)  # by group slot: how many collectives it has entered
+        self.inside: dict[tuple[int, int], tuple[int, int]] = {}  # by (slot, count): the node, and since when
+        self.inbox: dict[_MessageKey, deque[int]] = {}  # the arrival times of messages not yet asked for
+        self.receives: dict[_MessageKey, deque[int]] = {}
         self.channels: list[tuple[_Channel, int]] = []  # by group slot: the channel, and this party in it
-        self.joined: list[int] = []  # by group slot: how many collectives this rank has entered
         self.peers: list[tuple[int, _Actor, int]] = []  # by peer slot: its rank, its actor, our slot there
-        # By (peer slot, tag, bytes): when messages that nobody asked for yet arrive, and the open receives.
-        self.inbox: dict[tuple[int, int, int], deque[int]] = defaultdict(deque)
-        self.receives: dict[tuple[int, int, int], deque[int]] = defaultdict(deque)
+
+    def copy(self, number: int, rank: int) -> "_Actor":
+        twin = _Actor(number, rank, self.program)
+        twin.started, twin.finished, twin.met = (_Log(log.seal()) for log in (self.started, self.finished, self.met))
+        twin.remaining, twin.joined, twin.inside = self.remaining.copy(), self.joined.copy(), self.inside.copy()
+        twin.queues = {unit: queue.copy() for unit, queue in self.queues.items()}
+        twin.inbox = {key: queue.copy() for key, queue in self.inbox.items()}
+        twin.receives = {key: queue.copy() for key, queue in self.receives.items()}
+        return twin
 
 
 class _Channel:
-    """The group that stands for a class of groups. Its members pair their collectives by count."""
+    """The group that stands for a class of groups. A party is its members of one class and slot."""
 
-    def __init__(self, members: Ints, seats: Ints) -> None:
-        self.members = members
-        distinct, self.party_of_member = np.unique(seats, return_inverse=True)
+    def __init__(self, group_class: int, members: Ints, seats: Ints) -> None:
+        self.group_class, self.members = group_class, members
+        distinct, self.first_member, self.party_of_member = np.unique(seats, return_index=True, return_inverse=True)
         self.parties = {seat: party for party, seat in enumerate(distinct.tolist())}
-        self.open: dict[int, dict[int, tuple[_Actor, int]]] = defaultdict(dict)
+        self.open: dict[int, dict[int, tuple[_Actor, int]]] = defaultdict(dict)  # by count, then party
 
 
 class _Engine:
-    def __init__(self, trace: Trace, wiring: Wiring, classes: Classes, rules: Rules) -> None:
-        self.rules, self.wiring, self.classes = rules, wiring, classes
-        programs = [_Program(cohort.template, rules) for cohort in trace.cohorts]
-        cohort_of_rank = np.zeros(trace.ranks, np.int64)
-        for number, cohort in enumerate(trace.cohorts):
-            cohort_of_rank[cohort.ranks] = number
-        ranks = np.unique(classes.of_rank, return_index=True)[1].tolist()
-        self.actors = [_Actor(rank, programs[cohort_of_rank[rank]]) for rank in ranks]
-        self.events: list[tuple[int, int, _Actor, int]] = []
+    def __init__(self, trace: Trace, rules: Rules) -> None:
+        self.trace, self.rules, self.wiring = trace, rules, wire(trace)
+        graphs = {id(c.template.before): c.template for c in trace.cohorts}  # slowed ranks share their edges
+        shared = {key: adjacency(template) for key, template in graphs.items()}
+        programs = [_Program(c.template, rules, shared[id(c.template.before)]) for c in trace.cohorts]
+        self.classes = find_classes(trace, self.wiring, rules.separation)
+        self.actors = [_Actor(n, rank, programs[trace.cohort_of_rank[rank]]) for n, rank in _firsts(self.classes)]
+        self.events: list[tuple[int, int, int, int]] = []  # time, order of scheduling, actor, node
         self.scheduled = 0
+        self.parting: tuple[_Channel, Ints] | None = None  # a collective whose members leave it unalike
         self.connect()
 
     def connect(self) -> None:
         wiring, of_rank = self.wiring, self.classes.of_rank
         groups, peers = wiring.group_slots, wiring.peer_slots
         channels: dict[int, _Channel] = {}
-        for number, actor in enumerate(self.actors):
+        for actor in self.actors:
             own = slice(*np.searchsorted(groups.rank, [actor.rank, actor.rank + 1]))
             for slot, group in enumerate(np.searchsorted(wiring.group_ids, groups.value[own])):
                 key = int(self.classes.of_group[group])
                 if key not in channels:
                     seats = slice(*wiring.group_starts[group : group + 2])
                     members = wiring.members[seats]
-                    channels[key] = _Channel(members, (of_rank[members] << 32) + wiring.member_slot[seats])
-                actor.channels.append((channels[key], channels[key].parties[(number << 32) + slot]))
-            actor.joined = [0] * len(actor.channels)
+                    channels[key] = _Channel(key, members, (of_rank[members] << 32) + wiring.member_slot[seats])
+                actor.channels.append((channels[key], channels[key].parties[(actor.number << 32) + slot]))
             own = slice(*np.searchsorted(peers.rank, [actor.rank, actor.rank + 1]))
             for peer, facing in zip(peers.value[own].tolist(), wiring.facing_slot[own].tolist(), strict=True):
                 actor.peers.append((peer, self.actors[of_rank[peer]], facing))
@@ -141,41 +144,57 @@ class _Engine:
     def run(self) -> Run:
         for actor in self.actors:
             self.release(actor, actor.program.template.entries, 0)
-        events = self.events
-        while events:
-            now, _, actor, node = heappop(events)
-            actor.finishes[node] = now
-            program, waits = actor.program, actor.waits
+        while self.events or self.parting:
+            if self.parting:
+                self.split(*self.parting)
+            self.advance()
+        histories = (
+            History(a.program.template, a.started.seal(), a.finished.seal(), a.met.seal()) for a in self.actors
+        )
+        return Run(self.classes.of_rank, tuple(histories))
+
+    def advance(self) -> None:
+        events, actors = self.events, self.actors
+        while events and not self.parting:
+            now, _, number, node = heappop(events)
+            actor = actors[number]
+            actor.finished.open += node, now
+            program, remaining = actor.program, actor.remaining
             ready = []
             for follower in program.followers[node]:
-                waits[follower] -= 1
-                if not waits[follower]:
+                left = remaining.pop(follower, 0) or program.waits[follower]
+                if left > 1:
+                    remaining[follower] = left - 1
+                else:
                     ready.append(follower)
-            unit = program.units[node]
-            if unit != NO_UNIT:
-                actor.busy.discard(unit)
-                if actor.queues[unit]:
-                    ready.append(heappop(actor.queues[unit]))
-                    ready.sort()
-            self.release(actor, ready, now)
-        timelines = (Timeline(a.program.template, ints(a.starts), ints(a.finishes)) for a in self.actors)
-        return Run(self.classes.of_rank, tuple(timelines))
+            unit = program.nodes[node][0]
+            if unit != NO_UNIT and (queue := actor.queues.pop(unit)):
+                ready = sorted([*ready, heappop(queue)])
+                self.release(actor, ready, now)
+                for waiting in actor.queues[unit]:
+                    heappush(queue, waiting)
+                actor.queues[unit] = queue
+            elif ready:
+                self.release(actor, ready, now)
 
     def release(self, actor: _Actor, nodes: list[int], now: int) -> None:
         """Start these nodes, which are in order, or queue them behind their unit."""
         program = actor.program
         for node in nodes:
-            unit = program.units[node]
+            unit, work = program.nodes[node]
             if unit != NO_UNIT:
-                if unit in actor.busy:
+                if unit in actor.queues:
                     heappush(actor.queues[unit], node)
                     continue
-                actor.busy.add(unit)
-            actor.starts[node] = now
-            if program.local[node]:
+                actor.queues[unit] = []
+            actor.started.open += node, now
+            if work is None:
                 self.end(actor, node, now + program.durations[node])
-            elif (work := program.works[node]).kind is Kind.COLLECTIVE:
-                self.join(actor, node, work)
+            elif work.kind is Kind.COLLECTIVE:
+                count = actor.joined[work.slot]
+                actor.joined[work.slot] = count + 1
+                actor.inside[work.slot, count] = (node, now)
+                self.join(actor, work.slot, count)
             elif work.kind is Kind.SEND:
                 self.send(actor, node, work, now)
             else:
@@ -183,42 +202,91 @@ class _Engine:
 
     def end(self, actor: _Actor, node: int, time_ns: int) -> None:
         self.scheduled += 1
-        heappush(self.events, (time_ns, self.scheduled, actor, node))
+        heappush(self.events, (time_ns, self.scheduled, actor.number, node))
 
     def send(self, actor: _Actor, node: int, work: Work, now: int) -> None:
         """A send ends when its message arrives, whether or not the receive was posted."""
         rank, peer, facing = actor.peers[work.slot]
         arrival = now + self.rules.message_ns(actor.rank, rank, work.size_bytes, actor.program.durations[node])
         self.end(actor, node, arrival)
-        key = (facing, actor.program.tags[node], work.size_bytes)
-        if peer.receives.get(key):
-            self.end(peer, peer.receives[key].popleft(), arrival)
+        key = (facing, int(actor.program.template.tag[node]), work.size_bytes)
+        if key in peer.receives:
+            receive = _take(peer.receives, key)
+            peer.met.open += receive, now
+            self.end(peer, receive, arrival)
         else:
-            peer.inbox[key].append(arrival)
+            peer.inbox.setdefault(key, deque()).append(arrival)
 
     def receive(self, actor: _Actor, node: int, work: Work, now: int) -> None:
-        key = (work.slot, actor.program.tags[node], work.size_bytes)
-        if actor.inbox.get(key):
-            self.end(actor, node, max(now, actor.inbox[key].popleft()))
+        key = (work.slot, int(actor.program.template.tag[node]), work.size_bytes)
+        if key in actor.inbox:
+            arrival = _take(actor.inbox, key)
+            actor.met.open += node, now
+            self.end(actor, node, max(now, arrival))
         else:
-            actor.receives[key].append(node)
+            actor.receives.setdefault(key, deque()).append(node)
 
-    def join(self, actor: _Actor, node: int, work: Work) -> None:
-        channel, party = actor.channels[work.slot]
-        count = actor.joined[work.slot]
-        actor.joined[work.slot] += 1
+    def join(self, actor: _Actor, slot: int, count: int) -> None:
+        """Members pair their collectives by count."""
+        channel, party = actor.channels[slot]
         present = channel.open[count]
-        present[party] = (actor, node)
+        present[party] = (actor, slot)
         if len(present) < len(channel.parties):
             return
         parties = [present[party] for party in range(len(present))]
-        for other, other_node in parties:
-            theirs = other.program.works[other_node]
-            if theirs.collective is not work.collective or theirs.size_bytes != work.size_bytes:
+        entries = [other.inside[other_slot, count] for other, other_slot in parties]
+        work = actor.program.nodes[actor.inside[slot, count][0]][1]
+        assert work is not None
+        last = duration = 0
+        for (other, _), (node, arrival) in zip(parties, entries, strict=True):
+            theirs = other.program.nodes[node][1]
+            if theirs is None or theirs.collective is not work.collective or theirs.size_bytes != work.size_bytes:
                 return  # members that disagree wait for ever
+            last, duration = max(last, arrival), max(duration, other.program.durations[node])
+        lateness = [arrival - last for _, arrival in entries]
+        spread = ints(lateness)[channel.party_of_member] if any(lateness) else None
+        taken = self.rules.collective_ns(work, duration, channel.members, spread)
+        if isinstance(taken, int):
+            ends = [taken] * len(parties)
+        elif (taken[channel.first_member][channel.party_of_member] == taken).all():
+            ends = taken[channel.first_member].tolist()
+        else:
+            self.parting = (channel, taken)
+            return
         del channel.open[count]
-        arrivals = [other.starts[other_node] for other, other_node in parties]
-        duration = max(other.program.durations[other_node] for other, other_node in parties)
-        ends = self.rules.collective_ends_ns(work, duration, channel.members, arrivals, channel.party_of_member)
-        for (other, other_node), end in zip(parties, ends, strict=True):
-            self.end(other, other_node, end)
+        for (other, other_slot), (node, _), end in zip(parties, entries, ends, strict=True):
+            del other.inside[other_slot, count]
+            other.met.open += node, last
+            self.end(other, node, last + end)
+
+    def split(self, channel: _Channel, taken: Ints) -> None:
+        """Tell ranks apart by when they leave this collective, in every group of its class."""
+        wiring, old = self.wiring, self.classes
+        starts = wiring.group_starts[:-1][old.of_group == channel.group_class]
+        seats = (starts[:, None] + np.arange(len(taken))).ravel()
+        marks = mix(old.of_rank)
+        np.add.at(marks, wiring.members[seats], mix(wiring.member_slot[seats], np.tile(taken, len(starts))))
+        self.classes = find_classes(self.trace, wiring, self.rules.separation, marks)
+        heirs = defaultdict(list)
+        for number, rank in _firsts(self.classes):
+            heirs[int(old.of_rank[rank])].append(number)
+        self.actors = [self.actors[old.of_rank[rank]].copy(n, rank) for n, rank in _firsts(self.classes)]
+        self.events = [(time, order, heir, node) for time, order, actor, node in self.events for heir in heirs[actor]]
+        heapify(self.events)
+        self.parting = None
+        self.connect()
+        for actor in self.actors:
+            for slot, count in list(actor.inside):
+                self.join(actor, slot, count)
+
+
+def _firsts(classes: Classes) -> list[tuple[int, int]]:
+    """Each class's number and first rank."""
+    return list(enumerate(np.unique(classes.of_rank, return_index=True)[1].tolist()))
+
+
+def _take(queues: dict[_MessageKey, deque[int]], key: _MessageKey) -> int:
+    item = queues[key].popleft()
+    if not queues[key]:
+        del queues[key]
+    return item

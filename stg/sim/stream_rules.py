@@ -1,7 +1,5 @@
 """A real GPU's rules: streams run side by side, and every node takes its own duration."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from stg.sim.engine import NO_UNIT
@@ -9,8 +7,11 @@ from stg.trace.template import Ints, Template, Work
 
 
 class StreamRules:
-    def units(self, template: Template) -> Ints:
-        return np.full(len(template), NO_UNIT)  # the edges already keep each stream in order
+    def unit(self, work: Work) -> int:
+        return NO_UNIT  # the edges already keep each stream in order
+
+    def is_local(self, work: Work) -> bool:
+        return work.slot < 0
 
     def durations_ns(self, template: Template) -> Ints:
         return template.duration_ns
@@ -21,7 +22,5 @@ class StreamRules:
     def message_ns(self, source: int, target: int, size_bytes: int, duration_ns: int) -> int:
         return duration_ns
 
-    def collective_ends_ns(
-        self, work: Work, duration_ns: int, members: Ints, arrivals_ns: list[int], party_of_member: Ints
-    ) -> Sequence[int]:
-        return [max(arrivals_ns) + duration_ns] * len(arrivals_ns)
+    def collective_ns(self, work: Work, duration_ns: int, members: Ints, lateness_ns: Ints | None) -> int | Ints:
+        return duration_ns

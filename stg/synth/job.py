@@ -13,6 +13,9 @@ DEGREES = ("tp", "cp", "pp", "vpp", "ep", "etp", "dp")
 
 Degree = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
 Amount = Annotated[int, Meta(ge=1, le=2**30)]
+Slowdown = Annotated[float, Meta(ge=1, le=1000)]
+Jitter = Annotated[float, Meta(ge=0, le=0.9, extra={"unit": "share"})]
+Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 def _help(text: str) -> Meta:
@@ -55,3 +58,12 @@ class Job(Struct, frozen=True, kw_only=True):
     collectives: Annotated[
         Literal["tiered", "logical"], _help("Split traffic by tier, or keep whole groups for your own network model.")
     ] = "tiered"
+    backend: Annotated[
+        Literal["analytical", "congestion-aware", "ns3"], _help("The ASTRA-sim binary that the settings are for.")
+    ] = "analytical"
+    stragglers: Annotated[
+        dict[str, Slowdown], _help("Slow the kernels of a rank (2=1.5) or of a range (8-15=1.2). May be repeated.")
+    ] = {}
+    jitter: Annotated[Jitter, _help("Vary each kernel on each rank by up to this share, either way.")] = 0.0
+    seed: Annotated[Seed, _help("Of the jitter.")] = 0
+    track_memory: Annotated[bool, _help("Name each node's tensors, and turn on ASTRA-sim's memory tracker.")] = False

@@ -1,6 +1,6 @@
 """What a job would do on the real machine: its step time and memory, and where they go."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from stg.synth.memory import Memory, memory_of
 from stg.synth.pieces import Blocks, lower_blocks
 from stg.synth.setup import Setup
 from stg.synth.step import PASS_CLASS, step_trace
+from stg.synth.stragglers import with_stragglers
 from stg.trace.template import Kind
 from stg.trace.trace import Trace
 
@@ -25,10 +26,11 @@ class StepTime:
     pipeline_ns: int  # the bubble, and messages in flight
     data_parallel_ns: int  # after the last backward pass: reductions and gathers
     optimizer_ns: int
+    stragglers_ns: int = 0  # what slow ranks and jitter add to all of the above
 
     @property
     def total_ns(self) -> int:
-        return self.compute_ns + self.tensor_parallel_ns + self.pipeline_ns + self.data_parallel_ns + self.optimizer_ns
+        return sum(vars(self).values())
 
 
 class Prediction:
@@ -56,16 +58,27 @@ class Prediction:
         return self.memory.peak_bytes <= self.setup.request.topology.device.memory_bytes
 
     def trace(self) -> Trace:
-        return step_trace(self.setup, self.blocks, self.holdings)
+        return with_stragglers(step_trace(self.setup, self.blocks, self.holdings), self.setup.request.job)
 
     @cached_property
     def time(self) -> StepTime:
+        job = self.setup.request.job
+        if not (job.stragglers or job.jitter):
+            return self.even_time
+        # Ranks of unequal speed wait for each other inside the layers, which an outline cannot show.
+        return replace(
+            self.even_time, stragglers_ns=run_trace(self.trace(), StreamRules()).time_ns - self.even_time.total_ns
+        )
+
+    @cached_property
+    def even_time(self) -> StepTime:
+        """With every rank at full speed."""
         setup = self.setup
         run = run_trace(step_trace(setup, self.blocks, self.holdings, outline=True), StreamRules())
         assert run.finished, "a schedule deadlocked"
         busy, optimizer, last_pass_ends = [], [], []
         for rank in range(setup.strategy.pp):
-            timeline = run.timelines[run.class_of_rank[rank * setup.mesh.stride("pp")]]
+            timeline = run.timeline(rank * setup.mesh.stride("pp"))
             template = timeline.template
             passes = np.array([work.op_class == PASS_CLASS for work in template.works])[template.work]
             busy.append(int(template.duration_ns[passes].sum()))

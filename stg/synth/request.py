@@ -17,6 +17,7 @@ from stg.model.model import Model, build_model
 from stg.model.spec import Spec, load_spec, model_presets
 from stg.synth.framework import Framework, framework_presets, load_framework
 from stg.synth.job import DEGREES, Job
+from stg.synth.stragglers import checked_stragglers
 
 # A manifest's job is fully resolved. A flag beside it also reopens the options that followed from that one.
 _FOLLOWS_FROM = {
@@ -95,6 +96,7 @@ def read_request(options: Mapping[str, Any], config: Path | None = None) -> Requ
     framework = with_changes(sources.framework, changes["framework"], "framework")
     # Names, not paths: a manifest must not depend on the machine that wrote it.
     changed = {str(key): _set_value(value) for key, value in sorted(job.set.items())}
+    job = replace(job, stragglers=checked_stragglers(job.stragglers, job.gpus))
     job = replace(job, model=spec.name, topology=topology.name, framework=framework.name, set=changed)
     return Request(job, sources, model, topology, framework)
 
@@ -113,13 +115,16 @@ def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
             raise fault(key, f"the key {str(name)!r} is given twice")
         if value is not None:
             plain[name] = _plain(value) if name == "set" and isinstance(value, dict) else value
+            if name == "stragglers" and isinstance(value, dict):
+                plain[name] = {Text(str(key), getattr(key, "place", "")): factor for key, factor in value.items()}
     return plain
 
 
 def _merged(weaker: Mapping[str, Any], stronger: Mapping[str, Any]) -> dict[str, Any]:
     merged = {key: value for key, value in weaker.items() if key not in stronger} | dict(stronger)
-    if isinstance(weaker.get("set"), dict) and isinstance(stronger.get("set"), dict):
-        merged["set"] = _merged(weaker["set"], stronger["set"])
+    for key in ("set", "stragglers"):
+        if isinstance(weaker.get(key), dict) and isinstance(stronger.get(key), dict):
+            merged[key] = _merged(weaker[key], stronger[key])
     return merged
 
 

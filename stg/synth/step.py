@@ -1,6 +1,7 @@
 """One training step as a trace: the scheduled passes, their messages, gradient reduction and the update."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from stg.collective import Collective
@@ -12,6 +13,7 @@ from stg.synth.holdings import Holdings, optimizer_state_bytes
 from stg.synth.links import bind, collective_work, group_size, message_work, pair_reduce_work
 from stg.synth.pieces import COMPUTE_STREAM, Blocks, kernel_work
 from stg.synth.setup import Setup
+from stg.synth.tensor_names import TensorNames, boundary_name
 from stg.trace.builder import TemplateBuilder
 from stg.trace.template import Kind, Template, Work, single
 from stg.trace.trace import GroupTable, Trace
@@ -48,6 +50,8 @@ class _RankStep:
     def __init__(self, setup: Setup, blocks: Blocks, holdings: Holdings, rank: int, outline: bool) -> None:
         self.setup, self.blocks, self.holdings, self.rank, self.outline = (setup, blocks, holdings, rank, outline)
         self.builder = TemplateBuilder()
+        tracked = setup.request.job.track_memory and not outline
+        self.tensors = TensorNames(setup, blocks, holdings) if tracked else None
         self.cursor: list[int] = []  # what the next kernel waits for
         self.side_streams: dict[str, list[int]] = {}  # the last node of each stream that runs beside it
         self.parts: dict[object, Template] = {}
@@ -78,7 +82,8 @@ class _RankStep:
 
     def kernel(self, name: str, flops: int, moved_bytes: int) -> None:
         if flops:
-            self.then(single(*kernel_work(self.setup, name, "optimizer", "fp32", flops, moved_bytes)))
+            work, duration_ns = kernel_work(self.setup, name, "optimizer", "fp32", flops, moved_bytes)
+            self.then(single(replace(work, reads=self.tensors.resident) if self.tensors else work, duration_ns))
 
     def collective(self, name: str, collective: Collective, group: str, input_bytes: int, prefix: str = "") -> None:
         if input_bytes and group_size(self.setup, group) > 1:
@@ -121,7 +126,8 @@ class _RankStep:
         builder = TemplateBuilder()
         cursor: list[int] = []
         for layer, piece in zip(layers, pieces, strict=True):
-            cursor = builder.add(piece.template, cursor, f"{layer.name}.")
+            part = self.tensors.of_layer(layer, forward) if self.tensors else piece.template
+            cursor = builder.add(part, cursor, f"{layer.name}.")
         return builder.build()
 
     def message(self, kind: Kind, scheduled: Pass, other_stage: int) -> None:
@@ -130,11 +136,16 @@ class _RankStep:
             return
         stage, microbatch, forward = scheduled
         boundary = min(stage, other_stage)
-        key = (kind, forward, stages[boundary][-1].block)
+        last_layer = stages[boundary][-1]
+        key = (kind, forward, last_layer if self.tensors else last_layer.block)
         if key not in self.parts:
-            size_bytes = self.blocks[stages[boundary][-1].block].output_bytes
+            size_bytes = self.blocks[last_layer.block].output_bytes
             what, other = "activation" if forward else "gradient", other_stage % setup.strategy.pp
-            self.parts[key] = single(*message_work(setup, what, kind, self.rank, other, size_bytes))
+            work, duration_ns = message_work(setup, what, kind, self.rank, other, size_bytes)
+            if self.tensors:
+                carried = ((boundary_name(last_layer, forward), size_bytes),)
+                work = replace(work, reads=carried) if kind is Kind.SEND else replace(work, writes=carried)
+            self.parts[key] = single(work, duration_ns)
         tag = 2 * (microbatch * len(stages) + boundary) + (not forward)
         (self.beside if kind is Kind.SEND else self.then)(self.parts[key], f"mb{microbatch}.stage{stage}.", tag)
 

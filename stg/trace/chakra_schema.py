@@ -41,27 +41,31 @@ def _message_classes() -> dict[str, Any]:
     for field in attribute.field[1:]:
         field.oneof_index = 0
     declare("GlobalMetadata", ("version", 1, "string"), ("attr", 2, "Attribute[]"))
-    declare(
-        "Node",
+    node = [
         ("id", 1, "uint64"),
         ("name", 2, "string"),
         ("type", 3, "int32"),
         ("ctrl_deps", 4, "uint64[]"),
         ("data_deps", 5, "uint64[]"),
         ("duration_micros", 7, "uint64"),
-        ("attr", 10, "Attribute[]"),
-    )
+    ]
+    declare("Node", *node, ("attr", 10, "Attribute[]"))
+    # For reading: many nodes in one call, with attributes left as bytes so that each is decoded only once.
+    declare("RawNode", *node, ("attr", 10, "bytes[]"))
+    declare("RawNodes", ("nodes", 1, "RawNode[]"))
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return {
         name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"stg.{name}"))
-        for name in ("GlobalMetadata", "Node")
+        for name in ("GlobalMetadata", "Node", "Attribute", "RawNodes")
     }
 
 
 _CLASSES = _message_classes()
 GlobalMetadata: Any = _CLASSES["GlobalMetadata"]
 Node: Any = _CLASSES["Node"]
+Attribute: Any = _CLASSES["Attribute"]
+RawNodes: Any = _CLASSES["RawNodes"]
 
 
 def varint(value: int) -> bytes:

@@ -34,20 +34,20 @@ def whole_microseconds(template: Template) -> Ints:
     return rounded
 
 
-def file_sizes(trace: Trace) -> Ints:
+def file_sizes(trace: Trace, with_tensors: bool = False) -> Ints:
     """The bytes of each rank's file, without encoding any."""
     sizes = np.zeros(trace.ranks, np.int64)
     for cohort in trace.cohorts:
-        encoder = _Encoder(cohort)
+        encoder = _Encoder(cohort, with_tensors)
         for rows, widths in encoder.variants():
             sizes[cohort.ranks[rows]] = encoder.size(widths)
     return sizes
 
 
-def encode_ranks(trace: Trace) -> Iterator[tuple[int, memoryview]]:
+def encode_ranks(trace: Trace, with_tensors: bool = False) -> Iterator[tuple[int, memoryview]]:
     """Each rank and its file's content, in no set order. The content is overwritten by the next."""
     for cohort in trace.cohorts:
-        encoder = _Encoder(cohort)
+        encoder = _Encoder(cohort, with_tensors)
         for rows, widths in encoder.variants():
             content, places = encoder.encode(widths)
             held = [-1] * len(widths)
@@ -68,7 +68,7 @@ def _attribute(name: str, **value: object) -> bytes:
 
 
 def _fixed_fields(work: Work) -> bytes:
-    fields = [Node(type=work.kind).SerializeToString(), _attribute("is_cpu_op", bool_val=False)]
+    fields = [Node(type=work.kind).SerializeToString(), _attribute("is_cpu_op", bool_val=work.on_cpu)]
     if work.kind is Kind.COMPUTE:
         fields.append(_attribute("num_ops", int64_val=work.flops))
         fields.append(_attribute("tensor_size", uint64_val=work.size_bytes))
@@ -79,6 +79,16 @@ def _fixed_fields(work: Work) -> bytes:
         if work.collective is not None:
             fields.append(_attribute("comm_type", int64_val=work.collective))
         fields.append(_attribute("comm_size", int64_val=work.size_bytes))
+    return b"".join(fields)
+
+
+def _tensor_fields(template: Template, node: int) -> bytes:
+    """`inputs` and `outputs`: names and byte counts in turn, as ASTRA-sim's memory tracker reads them."""
+    work, microbatch = template.work_of(node), template.name(node).partition(".")[0]
+    fields = []
+    for attribute, tensors in (("inputs", work.reads), ("outputs", work.writes)):
+        values = [text for name, size in tensors for text in (microbatch * name.startswith(".") + name, str(size))]
+        fields.append(_attribute(attribute, string_list={"values": values}))
     return b"".join(fields)
 
 
@@ -126,7 +136,7 @@ class _Pool:
 class _Encoder:
     """A record is its length, `self.head`, its dependencies, `self.tail`, and last its blanks."""
 
-    def __init__(self, cohort: Cohort) -> None:
+    def __init__(self, cohort: Cohort, with_tensors: bool) -> None:
         self.template = template = cohort.template
         # What differs between ranks: their own number, then their peers, then their groups.
         self.blanks = np.column_stack([cohort.ranks, cohort.peers, cohort.groups])
@@ -150,6 +160,8 @@ class _Encoder:
             pool.texts([_fixed_fields(work) for work in template.works])[template.work],
             tag_attribute.only((template.kind == Kind.SEND) | (template.kind == Kind.RECV)),
         ]
+        if with_tensors:
+            self.tail.append(pool.texts([_tensor_fields(template, node) for node in range(len(template))]))
         self.shared_bytes = deps_bytes + sum(fragments.lengths for fragments in (*self.head, *self.tail))
 
     def variants(self) -> Iterator[tuple[Ints, list[int]]]:

@@ -26,6 +26,10 @@ def runs(starts: Ints, lengths: Ints) -> Ints:
 class Kind(IntEnum):
     """The values are those of Chakra's node types."""
 
+    INVALID = 0
+    METADATA = 1
+    MEMORY_LOAD = 2
+    MEMORY_STORE = 3
     COMPUTE = 4
     SEND = 5
     RECV = 6
@@ -45,7 +49,13 @@ class Work:
     dtype: str = ""
     collective: Collective | None = None
     slot: int = -1  # which of the rank's groups, or which of its peers
+    slowdown: float = 1.0  # of a straggler or of jitter; the node's duration includes it
     unscaled_flops: int | None = None  # the true count, where `flops` was scaled to steer a simulator
+    # Tensors as (name, bytes). A name that opens with a dot belongs to the node's microbatch.
+    reads: tuple[tuple[str, int], ...] = ()
+    writes: tuple[tuple[str, int], ...] = ()
+    on_cpu: bool = False
+    lacks: frozenset[str] = frozenset()  # attributes that a file left out or gave wrongly
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +74,19 @@ class Template:
     tag: Ints
     before: Ints
     after: Ints
+    ids: NDArray[np.uint64] | None = None  # ascending, for a file that does not number its nodes from 0
 
     def __len__(self) -> int:
         return len(self.work)
 
     def name(self, node: int) -> str:
-        return self.scopes[int(self.scope[node])] + self.works[int(self.work[node])].name
+        return self.scopes[int(self.scope[node])] + self.work_of(node).name
+
+    def node_id(self, node: int) -> int:
+        return int(node if self.ids is None else self.ids[node])
+
+    def work_of(self, node: int) -> Work:
+        return self.works[int(self.work[node])]
 
     def column(self, field: str) -> Ints:
         """A whole-number field of `Work`, for every node."""
@@ -105,7 +122,7 @@ class Template:
         """Replace every node of some works by a chain of (work, duration in ns)."""
         if not chains:
             return self
-        links = [chains.get(n, [(work, -1)]) for n, work in enumerate(self.works)]
+        links = [_with_tensors(chains[n], w) if n in chains else [(w, -1)] for n, w in enumerate(self.works)]
         lengths = ints([len(chain) for chain in links])
         counts = lengths[self.work]
         work = runs((np.cumsum(lengths) - lengths)[self.work], counts)
@@ -123,6 +140,14 @@ class Template:
             last[self.before],
             (last - counts + 1)[self.after],
         ).with_edges(followers - 1, followers)
+
+
+def _with_tensors(chain: Sequence[tuple[Work, int]], whole: Work) -> list[tuple[Work, int]]:
+    """The results are allocated when the chain starts, and the inputs held until it ends."""
+    return [
+        (replace(link, reads=whole.reads, writes=() if position else whole.writes), duration_ns)
+        for position, (link, duration_ns) in enumerate(chain)
+    ]
 
 
 @lru_cache(maxsize=4096)

@@ -1,12 +1,15 @@
 """A whole cluster's trace: templates, and for each rank the groups and peers that fill their slots."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from stg.trace.template import Ints, Kind, Template, ints
+
+# Called with the rank files done so far, and their total.
+Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +42,19 @@ class Trace:
     @cached_property
     def ranks(self) -> int:
         return sum(len(cohort.ranks) for cohort in self.cohorts)
+
+    @cached_property
+    def cohort_of_rank(self) -> Ints:
+        numbers = np.zeros(self.ranks, np.int64)
+        for number, cohort in enumerate(self.cohorts):
+            numbers[cohort.ranks] = number
+        return numbers
+
+    def rank(self, rank: int) -> tuple[Template, list[int], list[int]]:
+        """A rank's template, and its groups and peers by slot."""
+        cohort = self.cohorts[int(self.cohort_of_rank[rank])]
+        row = int(np.argmax(cohort.ranks == rank))
+        return cohort.template, cohort.groups[row].tolist(), cohort.peers[row].tolist()
 
     @property
     def nodes(self) -> int:

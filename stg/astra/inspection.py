@@ -1,0 +1,93 @@
+"""All that stg can tell of a workload: the checks that need no run, then a run, then why it stopped."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stg.astra.node_checks import check_nodes, check_partners
+from stg.astra.rules import COMMUNICATION_SLOT, AstraRules, as_astra_runs_it
+from stg.astra.setting_checks import check_settings, collective_uses, unmodelled_settings
+from stg.astra.workload import Workload
+from stg.sim.deadlock import explain_deadlock
+from stg.sim.engine import run_trace
+from stg.sim.run import Run
+from stg.trace.findings import Finding, error, has_errors, node_text, warning
+from stg.trace.order import topological_order, unordered_pair
+from stg.trace.template import Kind
+from stg.trace.trace import Trace
+
+_SEVERITIES = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Inspection:
+    findings: tuple[Finding, ...]
+    unmodelled: list[str]  # where there are any, the run's times mean nothing
+    trace: Trace | None = None
+    run: Run | None = None
+
+
+def inspect(workload: Workload, need_times: bool) -> Inspection:
+    """Without `need_times`, collectives are timed only if their timing could decide whether the run ends."""
+    findings, settings, trace = list(workload.findings), workload.settings, workload.trace
+    if trace is None:
+        return Inspection(_worst_first(findings), [])
+    uses = collective_uses(trace, settings)
+    findings += check_nodes(trace, settings)
+    if not settings.system or settings.system.mode != "replay-only":
+        findings += check_partners(workload, trace)
+    findings += check_settings(workload, trace, uses)
+    if has_errors(findings):
+        return Inspection(_worst_first(findings), [])
+    unmodelled = unmodelled_settings(settings, trace, uses)
+    modelled = settings.network is not None and settings.system is not None and not unmodelled
+    trace = as_astra_runs_it(trace, settings, first_dimension_only=modelled)
+    fixed_order, warnings = _check_order(trace, AstraRules(settings, timed=False))
+    rules = AstraRules(settings, timed=modelled and (need_times or not fixed_order))
+    run = run_trace(trace, rules)
+    findings += warnings + explain_deadlock(trace, run, rules)
+    if settings.backend != "ns3":
+        findings += _ends_at_time_zero(run)
+    return Inspection(_worst_first(findings), unmodelled, trace, run)
+
+
+def _worst_first(findings: list[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity)))
+
+
+def _check_order(trace: Trace, rules: AstraRules) -> tuple[bool, list[Finding]]:
+    """Whether dependencies alone decide who takes each communication slot; and a warning if collectives race."""
+    fixed, racing = True, []
+    for cohort in trace.cohorts:
+        template, order = cohort.template, topological_order(cohort.template)
+        holds = np.array([rules.unit(work) == COMMUNICATION_SLOT for work in template.works])[template.work]
+        if unordered_pair(template, order, np.flatnonzero(holds)) is None:
+            continue
+        fixed = False
+        collectives = (template.kind == Kind.COLLECTIVE) & (template.column("slot") >= 0)
+        # Collectives that are all alike can swap places and still meet their partners.
+        kinds = {(w.slot, w.collective, w.size_bytes) for w in template.works if w.kind is Kind.COLLECTIVE}
+        if len(kinds) > 1 and (pair := unordered_pair(template, order, np.flatnonzero(collectives))):
+            racing.append((cohort, pair))
+    if not racing:
+        return fixed, []
+    cohort, (one, other) = racing[0]
+    ranks = sum(len(cohort.ranks) for cohort, _ in racing)
+    message = (
+        f"no dependency orders the collectives {node_text(cohort.template, one)} and "
+        f"{node_text(cohort.template, other)}, so under another network timing ranks could start them in opposite "
+        "orders and deadlock. Make one wait for the other."
+        + (f" ({ranks:,} ranks have such a pair)" if ranks > 1 else "")
+    )
+    return fixed, [warning("unordered-collectives", message, int(cohort.ranks[0]), cohort.template.node_id(one))]
+
+
+def _ends_at_time_zero(run: Run) -> list[Finding]:
+    for rank, history in zip(run.representatives, run.histories, strict=True):
+        if history.finished and history.finished[0][0, 1] == 0:
+            node = int(history.finished[0][0, 0])
+            message = (
+                f"{node_text(history.template, node)} takes under 1 ns, and ASTRA-sim aborts if one ends at time 0"
+            )
+            return [error("ends-at-time-zero", message, rank, history.template.node_id(node))]
+    return []

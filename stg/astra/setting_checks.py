@@ -1,0 +1,215 @@
+"""Settings that crash ASTRA-sim on this trace, that give a wrong time without a word, or that stg cannot model."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stg.astra.backends import BACKENDS
+from stg.astra.config import ALGORITHM_KEYS, CHOICES, FLAG_KEYS, NUMBER_KEYS, Network, Settings, System
+from stg.astra.node_checks import MEMORY_KINDS
+from stg.astra.settings import DOUBLED_REMARK
+from stg.astra.workload import GROUPS, NETWORK, Workload
+from stg.collective import Collective
+from stg.trace.chakra_reader import ALL_RANKS
+from stg.trace.findings import Finding, error, node_text, note, warning
+from stg.trace.template import Kind
+from stg.trace.trace import Trace
+
+# ASTRA-sim's own examples still carry boost-mode, which it no longer reads.
+_KNOWN_KEYS = {*NUMBER_KEYS, *FLAG_KEYS, *CHOICES, *ALGORITHM_KEYS.values(), "local-mem-trace-filename", "boost-mode"}
+
+
+@dataclass(frozen=True)
+class Use:
+    """The first node that runs one type of collective on one group."""
+
+    collective: Collective
+    group: int
+    members: int
+    rank: int
+    node: int
+    text: str
+
+
+def collective_uses(trace: Trace, settings: Settings) -> list[Use]:
+    """Of the collectives that ASTRA-sim runs an algorithm for."""
+    uses: dict[tuple[Collective, int], Use] = {}
+    for cohort in trace.cohorts if (settings.system or System()).mode != "replay-only" else ():
+        template = cohort.template
+        distinct = {(work.collective, work.slot): n for n, work in reversed(list(enumerate(template.works)))}
+        for (collective, slot), number in distinct.items():
+            if collective is not None and collective in ALGORITHM_KEYS and slot >= 0:
+                node = int(np.argmax(template.work == number))
+                where = template.node_id(node), node_text(template, node)
+                for group, row in zip(*np.unique(cohort.groups[:, slot], return_index=True), strict=True):
+                    use = Use(collective, int(group), len(trace.groups[group].members), int(cohort.ranks[row]), *where)
+                    uses.setdefault((collective, use.group), use)
+    return list(uses.values())
+
+
+def check_settings(workload: Workload, trace: Trace, uses: list[Use]) -> list[Finding]:
+    settings = workload.settings
+    findings = [*_absent_files(workload), *_group_path(workload, trace), *_congestion_aware(workload)]
+    if settings.system:
+        findings += _system_faults(settings.system, settings.network, trace, uses)
+        for use in uses:
+            findings += _algorithm_faults(settings.system, use)
+    if (settings.system or System()).mode != "replay-only":
+        findings += _durations(trace, settings)
+        if settings.network and settings.backend == "analytical":
+            findings += _crossings(settings, settings.network, trace, uses)
+    return list({(finding.code, finding.message): finding for finding in reversed(findings)}.values())[::-1]
+
+
+def _absent_files(workload: Workload) -> Iterator[Finding]:
+    wanted = BACKENDS[workload.settings.backend].files
+    if absent := [name for option, name in wanted.items() if option not in workload.files and option != GROUPS]:
+        yield note("no-settings", f"there is no {' or '.join(absent)}, so what depends on that was not checked")
+
+
+def _group_path(workload: Workload, trace: Trace) -> Iterator[Finding]:
+    file = workload.files.get(GROUPS)
+    if file and "empty" in str(file.path) and set(trace.groups) - {ALL_RANKS}:
+        message = f"ASTRA-sim takes {file.path} for no file, because the path holds the word 'empty'"
+        if "empty" not in file.path.name and (file.path.parent / "run.sh").is_file():
+            yield warning("empty-in-path", f"{message}. Run it from inside the folder, as stg's run.sh does.")
+        else:
+            yield error("empty-in-path", f"{message}. Rename it, or give a path without that word.")
+
+
+def _congestion_aware(workload: Workload) -> Iterator[Finding]:
+    network = workload.settings.network
+    if network and workload.settings.backend == "congestion-aware":
+        if len(network.counts) > 1:
+            yield error(
+                "congestion-aware", f"the congestion-aware binary takes one dimension, not {len(network.counts)}"
+            )
+        elif network.shapes == ("Switch",) and DOUBLED_REMARK not in workload.files[NETWORK].text:
+            yield warning("congestion-aware", "this binary's Switch stores and forwards, which halves the bandwidth")
+
+
+def _system_faults(system: System, network: Network | None, trace: Trace, uses: list[Use]) -> Iterator[Finding]:
+    for key in ALGORITHM_KEYS.values():
+        if network and len(system.values.get(key, [])) > len(network.counts):
+            yield error("bad-settings", f"{key} has more entries than the network has dimensions")
+    for key in FLAG_KEYS:
+        if system.values.get(key) in (False, "0") and system.flag(key):
+            yield warning("flag-is-on", f"{key} is {json.dumps(system.values[key])}, but only a plain 0 turns it off")
+    for key in system.values:
+        if key not in _KNOWN_KEYS and "custom" not in key:
+            yield warning("unknown-setting", f"ASTRA-sim ignores {str(key)!r}, which it does not know")
+    kernels = any(w.kind is Kind.COMPUTE and not w.on_cpu for c in trace.cohorts for w in c.template.works)
+    reducing = any(use.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER) for use in uses)
+    roofline = kernels and system.mode == "roofline"
+    for key, needed in (("peak-perf", roofline), ("local-mem-bw", roofline or reducing)):
+        if needed and not system.number(key):
+            yield error("bad-settings", f"{key} is absent or 0, and ASTRA-sim divides by it")
+    if uses and system.number("preferred-dataset-splits") < 1:
+        yield error("bad-settings", "preferred-dataset-splits is absent or 0, and ASTRA-sim divides by it")
+    if uses and system.number("active-chunks-per-dimension", 1) < 1:
+        yield error("bad-settings", "active-chunks-per-dimension is 0, so no collective can start")
+    for key in ("active-chunks-per-dimension", "preferred-dataset-splits"):
+        if uses and system.number(key) >= 2:
+            message = f"{key} is {system.values[key]}. Chunks that run at once share no link, so beat the wire; use 1."
+            yield warning("several-chunks", message)
+
+
+def _is_custom(system: System, collective: Collective) -> bool:
+    return f"{ALGORITHM_KEYS[collective]}-custom" in system.values or "per-node-custom-implementation" in system.values
+
+
+def _algorithm_faults(system: System, use: Use) -> Iterator[Finding]:
+    key, names = ALGORITHM_KEYS[use.collective], system.algorithms(use.collective)
+    exchange = use.collective is Collective.ALL_TO_ALL
+    if _is_custom(system, use.collective):
+        return
+    if not names:
+        yield error("bad-settings", f"the trace has an {use.collective.label}, but the system file has no {key}")
+    elif len(names) > 1:
+        yield warning(
+            "several-algorithms", f"{key} has several entries, so every group but the whole cluster runs ring"
+        )
+    elif "alvingDoubling" in names[0] and (exchange or use.members & (use.members - 1)):
+        cause = "has no all-to-all" if exchange else f"needs a power of two, not a group of {use.members}"
+        yield error("halving-doubling", f"{key} is {names[0]}, which {cause}")
+    if exchange and {"ring", "oneRing"} & set(names):
+        yield warning("ring-all-to-all", f"{key} is ring, which on n ranks is n/2 times too slow. Use direct1.")
+    if any("irect" in name and not name.endswith("irect1") for name in names):
+        yield warning("direct-algorithm", f"{key} is direct, whose messages share no link, so beat the wire")
+
+
+def _durations(trace: Trace, settings: Settings) -> Iterator[Finding]:
+    for cohort in trace.cohorts:
+        template = cohort.template
+        broadcasts = np.array([work.collective is Collective.BROADCAST for work in template.works], bool)
+        for node in np.flatnonzero(broadcasts[template.work] & (template.duration_ns == 0))[:1]:
+            message = (
+                f"{node_text(template, node)} is a BROADCAST with no duration, which is all that ASTRA-sim replays"
+            )
+            yield warning("untimed-broadcast", message, int(cohort.ranks[0]), template.node_id(node))
+            return
+    kernels = [(c.template, c.template.column("flops") > 0) for c in trace.cohorts]
+    untimed = not any(template.duration_ns[counted].any() for template, counted in kernels)
+    if (
+        settings.system
+        and settings.system.mode == "replay"
+        and untimed
+        and any(counted.any() for _, counted in kernels)
+    ):
+        yield warning("untimed-compute", "no kernel has a duration, so each takes 1 ns. Set roofline-enabled.")
+
+
+def _crossings(settings: Settings, network: Network, trace: Trace, uses: list[Use]) -> Iterator[Finding]:
+    if len(network.counts) == 1:
+        return
+    reported: dict[str, Finding] = {}
+    for use in uses:
+        algorithms = settings.system.algorithms(use.collective) if settings.system else []
+        coordinates = network.coordinates(trace.groups[use.group].members)
+        if use.members == trace.ranks and len(algorithms) == 1 and not algorithms[0].startswith("one"):
+            code, cause = "first-dimension-only", "of the whole cluster, which runs on the first dimension alone"
+        elif 0 < use.members < trace.ranks and (coordinates != coordinates[0]).any(axis=0).sum() > 1:
+            code, cause = "group-spans-tiers", "that spans dimensions, whose one flat ring crosses on the fast link"
+        else:
+            continue
+        message = f"{use.text} uses a group {cause}. Write it tier by tier."
+        reported.setdefault(code, warning(code, message, use.rank, use.node))
+    yield from reported.values()
+    for cohort in trace.cohorts:
+        template = cohort.template
+        crossing = (network.coordinates(cohort.ranks)[:, None] != network.coordinates(cohort.peers)).sum(axis=2) > 1
+        sends = np.flatnonzero(template.kind == Kind.SEND)
+        slots = template.column("slot")[sends]
+        for node in sends[np.isin(slots, np.flatnonzero(crossing.any(axis=0)))][:1]:
+            slot = template.work_of(node).slot
+            row = int(crossing[:, slot].argmax())
+            message = (
+                f"{node_text(template, node)} sends to rank {cohort.peers[row, slot]}, which differs in several "
+                "dimensions, so it is timed on the innermost alone. Split it into hops."
+            )
+            yield warning("message-spans-tiers", message, int(cohort.ranks[row]), template.node_id(node))
+            return
+
+
+def unmodelled_settings(settings: Settings, trace: Trace, uses: list[Use]) -> list[str]:
+    """Those that could change this trace's time, and that stg's engine does not follow."""
+    system = settings.system or System()
+    named = [f"the setting {str(key)!r}" for key in system.values if key not in _KNOWN_KEYS]
+    if system.mode == "replay-only":
+        return named
+    if settings.backend != "analytical":
+        named.append(f"the {settings.backend} backend")
+    for key, usual in (("active-chunks-per-dimension", 1), ("preferred-dataset-splits", 1), ("model-shared-bus", 0)):
+        if uses and system.number(key, usual) != usual:
+            named.append(f"{key} {system.values[key]}")
+    for use in uses:
+        names = system.algorithms(use.collective)
+        modelled = [["ring"], ["direct1"]] if use.collective is Collective.ALL_TO_ALL else [["ring"]]
+        if names not in modelled and (len(names) < 2 or use.members == trace.ranks):
+            named.append(f"{ALGORITHM_KEYS[use.collective]} {json.dumps(names)}")
+    uses_memory = any(work.kind in MEMORY_KINDS for cohort in trace.cohorts for work in cohort.template.works)
+    if uses_memory and settings.memory and settings.memory.kind != "PER_NPU_MEMORY_EXPANSION":
+        named.append(f"memory-type {settings.memory.kind}")
+    return list(dict.fromkeys(named))

@@ -1,0 +1,47 @@
+"""The flags that find a bundle's files, and the lines that report its findings."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stg.astra.backends import BACKENDS
+from stg.cli.shared_flags import flag, with_flags
+
+if TYPE_CHECKING:
+    from stg import Finding
+
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The bundle's folder.")]
+
+_FLAGS = {
+    "prefix": ("NAME", "Of the traces, NAME.<rank>.et, where the folder holds several sets."),
+    "groups": ("FILE", "In place of comm_groups.json."),
+    "system": ("FILE", "In place of system.json."),
+    "network": ("FILE", "In place of network.yml."),
+    "remote_memory": ("FILE", "In place of remote_memory.json."),
+    "logical_topology": ("FILE", "In place of ns-3's logical_topology.json."),
+    "backend": ("|".join(BACKENDS), "The binary that the settings are for, if stg did not write them."),
+    "topology": ("NAME", "Make the settings that the bundle lacks from this preset or file."),
+}
+
+
+def takes_bundle(command: Callable[..., None]) -> Callable[..., None]:
+    """`command(options, ...)` gets the flags that were set, as API keywords."""
+    flags = [
+        flag(name, str | None, typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text))
+        for name, (metavar, text) in _FLAGS.items()
+    ]
+    return with_flags(command, flags, dict)
+
+
+def finding_lines(findings: Iterable["Finding"]) -> list[str]:
+    lines = []
+    for finding in findings:
+        first, *rest = finding.message.split("\n")
+        names_rank = (
+            finding.rank is not None and finding.node is not None and not rest and not first.startswith("rank ")
+        )
+        lines.append(f"{finding.severity} [{finding.code}]: {f'rank {finding.rank}, ' * names_rank}{first}")
+        lines += [f"    {line}" for line in rest]
+    return lines

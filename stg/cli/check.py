@@ -1,0 +1,14 @@
+import stg
+from stg.cli.output import JsonFlag, show, show_json, table
+
+NAME = "check"
+EXAMPLE = "stg check"
+
+
+def command(as_json: JsonFlag = False) -> None:
+    """Say which optional tools are found."""
+    tools = stg.check()
+    if as_json:
+        return show_json({"tools": tools})
+    rows = [(tool["name"], tool["path"] or "not found", tool["remark"]) for tool in tools]
+    show(f"stg {stg.__version__} needs none of these; `stg simulate --astra-sim` and run.sh use them.", *table(rows))

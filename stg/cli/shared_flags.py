@@ -1,0 +1,30 @@
+"""Sets of flags that several commands share. typer reads flags from a function's signature."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+
+def flag(name: str, kind: object, option: object) -> inspect.Parameter:
+    annotation = Annotated[kind, option]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def with_flags(
+    command: Callable[..., None],
+    flags: list[inspect.Parameter],
+    prepare: Callable[[dict[str, Any]], dict[str, Any]],
+) -> Callable[..., None]:
+    """Add `flags` to a command, whose first parameter gets those that were set, after `prepare`."""
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        shared = {parameter.name: arguments.pop(parameter.name) for parameter in flags}
+        command(prepare({name: value for name, value in shared.items() if value not in (None, [])}), **arguments)
+
+    parameters = [*flags, *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own)]
+    vars(wrapper)["__signature__"] = inspect.Signature(parameters)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper

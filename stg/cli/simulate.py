@@ -1,0 +1,71 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import stg
+from stg.cli.bundle_options import FolderArgument, finding_lines, takes_bundle
+from stg.cli.output import JsonFlag, progress, show, show_json, table, tell
+from stg.inputs.rank_ranges import ranks_text
+from stg.units import counted, time_text
+
+if TYPE_CHECKING:
+    from stg import Simulation
+
+NAME = "simulate"
+EXAMPLE = "stg simulate bundles/llama3-70b-nvl72-72 --timeline step.json"
+
+_MOST_ROWS = 32
+
+
+@takes_bundle
+def command(
+    options: dict[str, Any],
+    folder: FolderArgument,
+    astra_sim: Annotated[str | None, typer.Option(metavar="BINARY", help="Run the real simulator instead.")] = None,
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop the real simulator then.")] = None,
+    timeline: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace that Perfetto opens.")] = None,
+    timeline_ranks: Annotated[str | None, typer.Option(metavar="RANKS", help="In the timeline, as 0,8-15.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time a bundle under ASTRA-sim's rules, without ASTRA-sim."""
+    with progress("Reading rank files") as update:
+        result = stg.simulate(
+            folder,
+            astra_sim=astra_sim,
+            timeout_s=timeout,
+            timeline=timeline,
+            timeline_ranks=timeline_ranks,
+            progress=update,
+            **options,
+        )
+    if as_json:
+        show_json(result)
+    elif result.time_ns is None:
+        show(*finding_lines(result.findings), f"FAILED: {folder} does not finish")
+    else:
+        for line in finding_lines(result.findings):
+            tell(line)
+        by = "ASTRA-sim" if result.simulator == "astra-sim" else "stg's engine"
+        show(
+            f"Step time {time_text(result.time_ns)}: {counted(len(result.ranks), 'rank')}, {result.mode} mode, by {by}"
+        )
+        show(*_rank_lines(result))
+        if timeline:
+            show(f"Wrote {timeline}, which ui.perfetto.dev opens")
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def _rank_lines(result: "Simulation") -> list[str]:
+    """Ranks whose figures print alike share a row."""
+    step_ns = result.time_ns or 0
+    rows: dict[tuple[str, ...], list[int]] = {}
+    for rank in result.ranks:
+        times = (rank.finish_ns, rank.compute_ns, rank.exposed_comm_ns, rank.waiting_ns, rank.idle_ns)
+        rows.setdefault(tuple("unknown" if ns is None else time_text(ns, step_ns) for ns in times), []).append(
+            rank.rank
+        )
+    header = ("ranks", "finish", "compute", "exposed comm", "of it waiting", "idle")
+    body = [(ranks_text(ranks, 4), *times) for times, ranks in rows.items()]
+    more = [f"  ... and {len(body) - _MOST_ROWS:,} more rows; --json has every rank"] * (len(body) > _MOST_ROWS)
+    return [*table([header, *body[:_MOST_ROWS]], right=range(1, 6)), *more]

@@ -1,0 +1,17 @@
+"""A hash over arrays that gives the same bits on every machine and with every version of numpy."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Hashes = NDArray[np.uint64]
+
+
+def mix(*columns: NDArray[np.int64] | Hashes) -> Hashes:
+    """SplitMix64 over the columns."""
+    state = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        state = state + column.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state ^= state >> np.uint64(31)
+    return state

@@ -1,0 +1,75 @@
+"""A run as a trace that Perfetto opens, in the JSON format of Chrome's trace events."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+
+from stg.sim.run import NEVER, Run
+from stg.trace.template import Kind, Work
+from stg.trace.trace import Trace
+
+_TRACKS = ("compute", "communication", "receives", "cpu")
+
+
+def write_timeline(file: BinaryIO, trace: Trace, run: Run, ranks: Sequence[int]) -> None:
+    file.write(b'{"displayTimeUnit":"ms","traceEvents":[\n')
+    for position, rank in enumerate(ranks):
+        events = msgspec.json.encode(list(_events(trace, run, rank)))
+        file.write(b",\n" * bool(position) + events[1:-1])
+    file.write(b"\n]}\n")
+
+
+def _track(work: Work) -> int:
+    if work.on_cpu:
+        return _TRACKS.index("cpu")
+    return _TRACKS.index({Kind.COMPUTE: "compute", Kind.RECV: "receives"}.get(work.kind, "communication"))
+
+
+def _details(work: Work, groups: list[int], peers: list[int]) -> tuple[str, dict[str, Any]]:
+    """A category, and what a click on the slice shows."""
+    details: dict[str, Any] = {"bytes": work.size_bytes}
+    if work.kind is Kind.COMPUTE:
+        return work.op_class or "compute", details | {"flops": work.flops}
+    if work.slot >= 0:
+        details |= {"group": groups[work.slot]} if work.kind is Kind.COLLECTIVE else {"peer": peers[work.slot]}
+    return work.kind.name.lower() if work.collective is None else work.collective.label, details
+
+
+def _events(trace: Trace, run: Run, rank: int) -> Iterator[dict[str, Any]]:
+    template, groups, peers = trace.rank(rank)
+    timeline = run.timeline(rank)
+    process = rank + 1  # Perfetto keeps process 0 for the idle task
+    tracks = [_track(work) for work in template.works]
+    yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": f"rank {rank}"}}
+    yield {"ph": "M", "pid": process, "name": "process_sort_index", "args": {"sort_index": rank}}
+    for track in sorted(set(tracks)):
+        thread = {"ph": "M", "pid": process, "tid": process * len(_TRACKS) + track}
+        yield thread | {"name": "thread_name", "args": {"name": _TRACKS[track]}}
+        yield thread | {"name": "thread_sort_index", "args": {"sort_index": track}}
+    details = [_details(work, groups, peers) for work in template.works]
+    starts, ends, met = timeline.start_ns.tolist(), timeline.finish_ns.tolist(), timeline.met_ns.tolist()
+    free_ns = [0] * len(_TRACKS)
+    for node in np.argsort(np.where(timeline.finish_ns == NEVER, 2**62, timeline.finish_ns), kind="stable").tolist():
+        if starts[node] == NEVER:
+            continue
+        number = int(template.work[node])
+        (category, arguments), track = details[number], tracks[number]
+        stuck = ends[node] == NEVER
+        end = run.time_ns if stuck else ends[node]
+        # Receives can be open many at a time, but slices on one track must not cross.
+        start, free_ns[track] = max(starts[node], free_ns[track]), end
+        arguments = arguments | {"node": template.node_id(node)}
+        if met[node] != NEVER:
+            arguments["waited_us"] = (met[node] - starts[node]) / 1e3
+        yield {
+            "ph": "X",
+            "pid": process,
+            "tid": process * len(_TRACKS) + track,
+            "name": ("STUCK: " if stuck else "") + (template.name(node) or category),
+            "cat": category,
+            "ts": start / 1e3,
+            "dur": (end - start) / 1e3,
+            "args": arguments,
+        }

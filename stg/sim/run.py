@@ -1,0 +1,68 @@
+"""What a run of the engine leaves: when every node started and ended, for one rank of each class."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from stg.trace.template import Ints, Template
+
+NEVER = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """Each time is NEVER for a node that did not get that far."""
+
+    template: Template
+    start_ns: Ints
+    finish_ns: Ints
+    met_ns: Ints  # when the other ranks that a node needs were there; for a node that needs none, NEVER
+
+
+@dataclass(frozen=True, eq=False)
+class History:
+    """Each log is a list of arrays with rows of (node, time). Classes that split share the earlier arrays."""
+
+    template: Template
+    started: Sequence[Ints]
+    finished: Sequence[Ints]
+    met: Sequence[Ints]
+
+    @property
+    def complete(self) -> bool:
+        return sum(map(len, self.finished)) == len(self.template)
+
+    @property
+    def end_ns(self) -> int:
+        return max((int(rows[-1, 1]) for rows in self.finished if len(rows)), default=0)
+
+    def timeline(self) -> Timeline:
+        times = np.full((3, len(self.template)), NEVER, np.int64)
+        for column, log in zip(times, (self.started, self.finished, self.met), strict=True):
+            for rows in log:
+                column[rows[:, 0]] = rows[:, 1]
+        return Timeline(self.template, *times)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    class_of_rank: Ints
+    histories: tuple[History, ...]  # one for each class
+
+    @cached_property
+    def time_ns(self) -> int:
+        return max(history.end_ns for history in self.histories)
+
+    @property
+    def finished(self) -> bool:
+        return all(history.complete for history in self.histories)
+
+    @cached_property
+    def representatives(self) -> list[int]:
+        """The first rank of each class."""
+        return [int(rank) for rank in np.unique(self.class_of_rank, return_index=True)[1]]
+
+    def timeline(self, rank: int) -> Timeline:
+        return self.histories[int(self.class_of_rank[rank])].timeline()

@@ -1,0 +1,60 @@
+"""What a template's dependencies say of the order of its nodes."""
+
+import numpy as np
+
+from stg.trace.template import Ints, Template, ints
+
+
+def topological_order(template: Template) -> Ints:
+    """Nodes after all that they wait for. Those in a cycle of dependencies, or behind one, are left out."""
+    if (template.before < template.after).all():
+        return np.arange(len(template))
+    followers, waits = adjacency(template)
+    order = list(template.entries)
+    for node in order:
+        for follower in followers[node]:
+            waits[follower] -= 1
+            if not waits[follower]:
+                order.append(follower)
+    return ints(order)
+
+
+def adjacency(template: Template) -> tuple[list[list[int]], list[int]]:
+    """Each node's followers, and how many nodes it waits for. Python walks lists far faster than arrays."""
+    followers = template.after[np.argsort(template.before, kind="stable")].tolist()
+    ends = np.cumsum(np.bincount(template.before, minlength=len(template))).tolist()
+    waits = np.bincount(template.after, minlength=len(template)).tolist()
+    return [followers[a:b] for a, b in zip([0, *ends], ends, strict=False)], waits
+
+
+def dependency_cycle(template: Template, order: Ints) -> list[int]:
+    """Nodes that each wait for the next, and the last for the first; none if `order` has every node."""
+    outside = np.ones(len(template), bool)
+    outside[order] = False
+    if not outside.any():
+        return []
+    path: dict[int, int] = {}
+    node = int(outside.argmax())
+    while node not in path:
+        path[node] = len(path)
+        awaited = template.before[slice(*np.searchsorted(template.after, [node, node + 1]))]
+        node = int(awaited[outside[awaited]][0])
+    return list(path)[path[node] :]
+
+
+def unordered_pair(template: Template, order: Ints, chosen: Ints) -> tuple[int, int] | None:
+    """Two of the `chosen` nodes of which neither waits for the other, if there are such."""
+    position = np.argsort(order)
+    chain = chosen[np.argsort(position[chosen])]
+    edges = np.isin(chain[1:] * len(template) + chain[:-1], template.after * len(template) + template.before)
+    if edges.all():
+        return None
+    # For each node: the furthest place in the chain that it is, or that it waits for.
+    own = np.full(len(template), -1)
+    own[chain] = np.arange(len(chain))
+    places, behind = own.tolist(), [-1] * len(template)
+    by_time = np.argsort(position[template.after], kind="stable")
+    for before, after in zip(template.before[by_time].tolist(), template.after[by_time].tolist(), strict=True):
+        behind[after] = max(behind[after], behind[before], places[before])
+    gaps = np.flatnonzero(ints(behind)[chain[1:]] < np.arange(len(chain) - 1))
+    return (int(chain[gaps[0]]), int(chain[gaps[0] + 1])) if len(gaps) else None
