@@ -78,3 +78,27 @@ def test_the_roofline_takes_the_time_of_the_flops_and_bytes(generate):
         flops, peak = (node["flops"], 19.5e12) if "flops" in node.attrs else (node["num_ops"], 312e12)
         seconds += max(flops / peak, node["tensor_size"] / 2039e9)
     assert astra_sim_finishes(folder)[0] == pytest.approx(seconds * 1e9, rel=1e-3)
+
+
+@pytest.mark.parametrize("across", [46, 44], ids=["faster-second-hop", "slower-second-hop"])
+def test_a_relayed_send_takes_the_time_of_its_slower_hop(generate, across):
+    """One link of the MI300X's mesh achieves 44.8 GB/s."""
+    changes = FREE_COMPUTE | {"topology.scale_out.bandwidth": across, "topology.scale_out.efficiency": 1}
+    job = tiny(topology="mi300x", gpus=4, gpus_per_domain=2, pp=4, global_batch=2, seq_len=2**22, set=changes)
+    size = 2 * 2**22 * 64 * 2
+    crossing = (max(astra_sim_finishes(generate(**job))) - 4 * size / 44.8) / 2
+    assert crossing == pytest.approx(size / min(across, 44.8), rel=0.01)
+
+
+def test_a_tied_table_crosses_nodes_in_the_time_of_the_slow_link(generate):
+    job = {"model": "llama3.2-1b", "topology": "dgx-h100", "gpus": 16, "pp": 16, "global_batch": 1, "seq_len": 8}
+    finishes = astra_sim_finishes(generate(**job, set=FREE_COMPUTE))
+    assert max(finishes) == pytest.approx(128_256 * 2048 * 4 / SLOW, rel=0.01)
+
+
+def test_an_abort_at_shutdown_loses_no_rank(generate):
+    """ASTRA-sim frees a collective's plan twice as it exits."""
+    sizes = {"layers": 3, "hidden": 1536, "heads": 12, "ffn": 3072, "vocab": 5000, "tied": True}
+    job = {"model": "llama2-7b", "gpus": 12, "pp": 2, "seq_len": 1536, "micro_batch": 2, "zero": 0}
+    folder = generate(**job, set=sizes)
+    assert all(len(astra_sim_finishes(folder)) == 12 for _ in range(20))

@@ -184,3 +184,8 @@ def test_run_sh_judges_by_the_log_not_by_the_exit_status(tmp_path, finished, sta
     assert (run.returncode, run.stdout.splitlines()[-1]) == (status, verdict)
     missing = subprocess.run([output / "run.sh", "nowhere"], capture_output=True, text=True)
     assert missing.returncode == 2 and "not a program" in missing.stderr
+
+
+def test_other_hardware_beside_a_manifest_places_the_job_again(generate):
+    manifest = generate(**tiny(gpus=144, tp=2)) / "manifest.json"
+    assert stg.estimate(manifest, set={"topology.scale_up.size": 144}).job["gpus_per_domain"] == 144

@@ -94,7 +94,7 @@ def test_help_imports_nothing_heavy():
 
 def documented_commands():
     pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted((ROOT / "examples").glob("*.*"))]
-    return {page.name: re.findall(r"(?m)^(?:#? +)?stg (\w.*?)(?: +#.*)?$", page.read_text()) for page in pages}
+    return {page.name: re.findall(r"(?m)^#? {3,}stg (\w.*)$", page.read_text()) for page in pages}
 
 
 @pytest.mark.parametrize(("page", "commands"), [entry for entry in documented_commands().items() if entry[1]])

@@ -1,7 +1,7 @@
 """Specs that users write: what a forward pass implies, and how a faulty one is refused."""
 
 import pytest
-from support import ROOT, read_nodes, traffic
+from support import ROOT, read_json, read_nodes, traffic
 
 import stg
 
@@ -114,3 +114,20 @@ def test_a_spec_extends_a_preset_and_its_job_is_the_weakest_source(tmp_path):
 def test_a_faulty_spec_is_refused_with_its_cause(spec, old, new, cause):
     with pytest.raises(stg.InputError, match=cause):
         stg.estimate(model=spec(old, new), gpus=2)
+
+
+def test_a_weight_that_is_computed_keeps_its_gradient_unreduced(spec, generate):
+    nodes = read_nodes(generate(model=spec("einsum(x, up)", "einsum(x, gelu(up))"), gpus=2, dp=2), 0)
+    assert traffic(nodes, "^mb") == {}
+    assert {node["op_class"] for node in nodes if ".layer0.h." in node.name} == {"gemm", "elementwise"}
+
+
+def test_a_weight_tied_on_three_ranks_is_reduced_among_all_three(spec, generate):
+    middle = "  middle:\n    input: {x: B S M}\n    params: {table: V M}\n    forward:\n"
+    middle += "      h: einsum(x, table) -> B S V\n      y: einsum(h, table) -> B S M\n"
+    text = MLP.replace("  head:\n", middle + "  head:\n").replace("layers}, head]", "layers}, middle, head]")
+    text += "ties: {middle.table: embedding.table, head.table: embedding.table}\n"
+    folder = generate(model=spec(text=text), gpus=5, pp=5)
+    groups = read_json(folder, "comm_groups.json")
+    for rank in (0, 3, 4):
+        assert [groups[n["pg_name"]] for n in read_nodes(folder, rank) if "table.grad" in n.name] == [[0, 3, 4]]

@@ -88,7 +88,7 @@ def _placement_text(setup: Setup) -> str:
     used, capacity = placement.gpus_per_domain, placement.domain_capacity
     text = f"{counted(gpus // used, 'domain')}, using {used:,}" + (f" of {capacity:,}" if capacity else "")
     text += " GPUs in each" if gpus > used else " GPUs"
-    if capacity and used < 0.75 * capacity and (better := _fuller_counts(setup, capacity)):
+    if capacity and gpus > used and used < 0.75 * capacity and (better := _fuller_counts(setup, capacity)):
         text += f"; over a quarter idles, which --gpus {listing(better)} would avoid"
     return text
 

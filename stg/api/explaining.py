@@ -12,7 +12,6 @@ from stg.model.ops import elements, flops
 from stg.model.sizes import Number, symbol
 from stg.parallel.layout import Layout
 from stg.parallel.shard import Compute, Step, Value
-from stg.synth.links import group_size
 from stg.synth.pieces import value_bytes, value_dtype
 from stg.synth.prediction import Prediction
 from stg.synth.setup import Setup
@@ -118,13 +117,14 @@ def _per_step(prediction: Prediction) -> list[dict[str, Any]]:
     """The traffic outside the blocks, for each pipeline rank."""
     setup = prediction.setup
     rows: dict[tuple[int, str], dict[str, Any]] = {}
-    for cohort in step_trace(setup, prediction.blocks, prediction.holdings, outline=True).cohorts:
+    outline = step_trace(setup, prediction.blocks, prediction.holdings, outline=True)
+    for cohort in outline.cohorts:
         rank = int(setup.mesh.coordinate("pp", cohort.ranks[:1])[0])
         for number, count in Counter(cohort.template.work.tolist()).items():
             work = cohort.template.works[number]
             if work.kind in (Kind.COLLECTIVE, Kind.SEND):
                 name, _, op = work.name.rpartition(".")
-                members = 2 if work.kind is Kind.SEND or work.stream == "tied" else group_size(setup, work.stream)
+                members = 2 if work.kind is Kind.SEND else len(outline.groups[cohort.groups[0, work.slot]].members)
                 group = "pp" if work.kind is Kind.SEND else work.stream
                 row = {"pipeline_rank": rank, "name": name, "op": op, "group": group, "members": members}
                 row = rows.setdefault((rank, work.name), row | {"count": 0, "bytes": 0})

@@ -22,8 +22,9 @@ from stg.trace.builder import TemplateBuilder
 from stg.trace.template import Ints, Kind, Template, Work, ints, single
 from stg.trace.trace import Cohort, Trace, make_cohorts, rows_by_key
 
-# A relay streams: it starts on the slower link once this much has come, not once all of it has.
-HEAD_BYTES = 16384
+# A relay streams: it starts once a head of this size has come. On a faster link, it holds back a tail of this
+# size until the whole message has come.
+CHUNK_BYTES = 16384
 
 
 class _PlacedRules(StreamRules):
@@ -50,13 +51,18 @@ class _Flow:
     def retagged(self, tags: Ints) -> Ints:
         return self.first_tag + ints(np.searchsorted(self.tags, tags))
 
+    def outruns(self, hop: int) -> bool:
+        return any(earlier.bytes_per_ns < self.hops[hop][0].bytes_per_ns for earlier, _ in self.hops[:hop])
+
     def parts(self, work: Work, hop: int, kind: Kind, slot: int) -> list[tuple[Work, int]]:
-        """The one or two nodes at either end of a hop."""
+        """The nodes at either end of a hop."""
         dimension, distance = self.hops[hop]
-        streams = hop + 1 < len(self.hops) and self.hops[hop + 1][0].bytes_per_ns <= dimension.bytes_per_ns
         sizes = {"": work.size_bytes}
-        if streams and work.size_bytes > 2 * HEAD_BYTES:
-            sizes = {".head": HEAD_BYTES, ".rest": work.size_bytes - HEAD_BYTES}
+        if work.size_bytes > 4 * CHUNK_BYTES:
+            head = {".head": CHUNK_BYTES} if hop + 1 < len(self.hops) else {}
+            tail = {".tail": CHUNK_BYTES} if self.outruns(hop) else {}
+            rest = work.size_bytes - CHUNK_BYTES * (len(head) + len(tail))
+            sizes = head | {".rest" if head or tail else "": rest} | tail
         return [
             (
                 replace(work, name=work.name + suffix, kind=kind, size_bytes=size, slot=slot),
@@ -156,15 +162,13 @@ class _Rewrite:
         for node, tag, deadline in zip(flow.sends, flow.retagged(sender.tag[flow.sends]).tolist(), due, strict=True):
             work, prefix = sender.works[sender.work[node]], f"relay.{sender.scopes[sender.scope[node]]}"
             name, work = work.name.removesuffix(".send"), replace(work, reads=(), writes=())
-            received = [
-                self.builder.add(single(*part), (), prefix, tag)
-                for part in flow.parts(
-                    replace(work, name=f"{name}.recv", stream="relay.recv"), place - 1, Kind.RECV, source
-                )
-            ]
-            cursor = received[0]
-            for part in flow.parts(replace(work, name=f"{name}.send", stream="relay.send"), place, Kind.SEND, target):
-                cursor = self.builder.add(single(*part), cursor, prefix, tag)
+            incoming = flow.parts(replace(work, name=f"{name}.recv", stream="relay.recv"), place - 1, Kind.RECV, source)
+            outgoing = flow.parts(replace(work, name=f"{name}.send", stream="relay.send"), place, Kind.SEND, target)
+            received = [node for part in incoming for node in self.builder.add(single(*part), (), prefix, tag)]
+            cursor = received[:1]
+            for part in outgoing:
+                held_back = received if part is outgoing[-1] and flow.outruns(place) else []
+                cursor = self.builder.add(single(*part), cursor + held_back, prefix, tag)
             if deadline < len(self.collectives):
                 self.deadlines.append((cursor[0], int(deadline)))
 

@@ -35,8 +35,12 @@ if [ "$(ulimit -n)" != unlimited ] && [ "$(ulimit -n)" -lt "$needed" ] && ! ulim
     exit 2
 fi
 
+cat >log/logging.toml <<'END'
+@LOGGING@END
+
 "$found" \
     --workload-configuration=workload \
+    --logging-configuration=log/logging.toml \
     @OPTIONS@
     "$@" 2>&1 | tee log/run.log
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stg.astra.backends import BACKENDS, backend_named_in
-from stg.astra.settings import remote_memory_file
+from stg.astra.settings import LOGGING_FILE, remote_memory_file
 from stg.astra.workload import GROUPS, MEMORY, Workload
 from stg.errors import InputError
 from stg.trace.chakra_reader import UnreadableError
@@ -55,7 +55,12 @@ def run_astra_sim(binary_name: str, workload: Workload, timeout_s: float | None)
                 log = Log()
                 try:
                     subprocess.run(
-                        [binary, "--workload-configuration=workload", *options],
+                        [
+                            binary,
+                            "--workload-configuration=workload",
+                            "--logging-configuration=log/logging.toml",
+                            *options,
+                        ],
                         cwd=folder,
                         stdin=subprocess.DEVNULL,
                         stdout=output,
@@ -75,6 +80,7 @@ def run_astra_sim(binary_name: str, workload: Workload, timeout_s: float | None)
 
 def _lay_out(workload: Workload, folder: Path) -> None:
     (folder / "log").mkdir()
+    (folder / "log/logging.toml").write_text(LOGGING_FILE, encoding="utf-8")
     for rank, path in workload.traces.items():
         target = folder / f"workload.{rank}.et"
         try:

@@ -15,6 +15,15 @@ _SHAPES = {"switch": "Switch", "ring": "Ring", "mesh": "FullyConnected"}
 # Without the roofline, `local-mem-bw` only adds time to each reducing step. The measured bandwidths in the
 # network file include that work already, so it is set too high to count a second time.
 _FREE_REDUCTION = 10**9
+LOGGING_FILE = """\
+# ASTRA-sim often aborts as it shuts down, which loses whatever its background logger has yet to print.
+# Loggers that are named here print at once.
+sink = [{name = "none", type = "null_sink_mt"}]
+logger = [
+    {name = "workload", sinks = ["none"], level = "trace"},
+    {name = "statistics", sinks = ["none"], level = "info"},
+]
+"""
 DOUBLED_REMARK = "The bandwidth is doubled, because this Switch sends a whole message in and then sends it out."
 
 
@@ -90,6 +99,7 @@ def run_script(ranks: int, name: BackendName) -> str:
     backend = BACKENDS[name]
     fields = {
         "RANKS": str(ranks),
+        "LOGGING": LOGGING_FILE,
         "BINARY": backend.binary,
         "VARIABLE": backend.variable,
         "DEFAULT": "${ASTRA_SIM:-}" if name == "analytical" else f"${{{backend.variable}:-${{ASTRA_SIM:-}}}}",

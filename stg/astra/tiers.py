@@ -113,12 +113,20 @@ class _Splitter:
         return chain
 
     def as_messages(self, work: Work, span: Span, first_slot: int) -> list[tuple[Work, int]]:
-        """A group that is no grid, such as two ranks that share a tied weight, runs its ring as messages."""
+        """A group that is no grid, such as two ranks that share a tied weight, runs its ring as messages.
+
+        One-byte messages go round first. As in a real collective, no data then moves until all have come, and
+        so none holds the slot of a relay that still has work of its own.
+        """
         assert work.collective is not None
         size_bytes = work.collective.message_bytes(work.size_bytes, span.members)
-        duration_ns = message_ns(self.placement, span, size_bytes)
+        rounds = [(f"ready{n}", 1) for n in range(span.members - 1)]
+        rounds += [(f"step{n}", size_bytes) for n in range(work.collective.ring_steps(span.members))]
         return [
-            (Work(f"{work.name}.step{step}.{kind.name.lower()}", kind, work.stream, size_bytes, slot=slot), duration_ns)
-            for step in range(work.collective.ring_steps(span.members))
+            (
+                Work(f"{work.name}.{label}.{kind.name.lower()}", kind, work.stream, size, slot=slot),
+                message_ns(self.placement, span, size),
+            )
+            for label, size in rounds
             for kind, slot in ((Kind.SEND, first_slot), (Kind.RECV, first_slot + 1))
         ]

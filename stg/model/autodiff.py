@@ -60,7 +60,7 @@ class _Tape:
     def einsum_gradient(self, op: Op, gradient: Tensor) -> Iterator[Op]:
         left, right = op.inputs
         # The input's gradient goes first, so that its reduction overlaps the weight's gradient.
-        pairs = sorted([(left, right), (right, left)], key=lambda pair: pair[0].role is Role.PARAMETER)
+        pairs = sorted([(left, right), (right, left)], key=lambda pair: pair[0].is_weight)
         for operand, other in pairs:
             yield self.backward_op(op, "einsum", (gradient, other), [operand])
 
@@ -76,7 +76,7 @@ class _Tape:
         yield self.backward_op(op, f"{op.kind}_grad", (*gradient, *KINDS[op.kind].saves(op)), operands)
 
     def backward_op(self, op: Op, kind: str, inputs: tuple[Tensor, ...], operands: list[Tensor]) -> Op:
-        weights = [operand.role is Role.PARAMETER for operand in operands]
+        weights = [operand.is_weight for operand in operands]
         return replace(
             op,
             kind=kind,

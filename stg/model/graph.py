@@ -31,6 +31,11 @@ class Tensor:
     role: Role = Role.ACTIVATION
     dtype: str | None = None  # None follows the job
 
+    @property
+    def is_weight(self) -> bool:
+        """A parameter, something computed from parameters alone, or the gradient of either."""
+        return BATCH not in self.dims
+
 
 @dataclass(frozen=True)
 class Op:

@@ -128,13 +128,18 @@ class _Sharder:
         return replace(op, inputs=tuple(terms))
 
     def compute(self, op: Op) -> None:
-        # A sum of unreduced sums is one too, so `add` can leave the reduction to whoever needs it.
-        unreduced = frozenset[str]()
+        dims = [dim for dim in op.dims if dim not in op.whole]
+        barred = frozenset({TENSOR_AXIS} if op.replicated else ())
+        # An op that is linear in some inputs can leave their reduction to whoever needs it.
+        linear, unreduced = 0, frozenset[str]()
         if op.kind == "add":
+            linear = len(op.inputs)
             unreduced = frozenset.intersection(*(self.produced(tensor).partial for tensor in op.inputs))
-        barred = unreduced | ({TENSOR_AXIS} if op.replicated else set())
-        layout = self.plan.assign([dim for dim in op.dims if dim not in op.whole], barred)
-        inputs = tuple(self.fetch(tensor, layout.of(tensor, unreduced)) for tensor in op.inputs)
+        elif op.direction == "wgrad" and op.inputs[0].is_weight:
+            linear = 1
+            unreduced = self.produced(op.inputs[0]).partial - {axis for axis, _ in self.plan.assign(dims, barred).cuts}
+        layout = self.plan.assign(dims, barred | unreduced)
+        inputs = tuple(self.fetch(t, layout.of(t, unreduced if n < linear else ())) for n, t in enumerate(op.inputs))
         outputs = []
         for tensor in op.outputs:
             partial = unreduced | {axis for axis, dim in layout.cuts if dim not in tensor.dims}

@@ -12,10 +12,10 @@ from stg.units import ELEMENT_BYTES
 
 @dataclass(frozen=True)
 class Tie:
-    """A weight of which another pipeline rank holds a copy."""
+    """A weight of which other pipeline ranks hold copies."""
 
     name: str
-    other_rank: int
+    number: int  # in `Setup.tied_holders`
     elements: int
 
 
@@ -37,15 +37,13 @@ def holdings_of(setup: Setup, blocks: Blocks, pipeline_rank: int) -> Holdings:
     framework, pp, dp = setup.request.framework, setup.strategy.pp, setup.strategy.dp
     shards = dp if setup.request.job.zero == 1 else None
     tied = {name for pair in setup.model.ties.items() for name, _ in pair}
-    rank_of = {layer.name: s % pp for s, stage in enumerate(setup.stages) for layer in stage if layer.name in tied}
-    ties, shared, skipped = [], set(setup.model.ties.values()), set[Parameter]()
-    for user, owner in setup.model.ties.items():
-        ranks = {rank_of[user[0]], rank_of[owner[0]]}
-        (shared if len(ranks) > 1 else skipped).add(user)
-        if len(ranks) > 1 and pipeline_rank in ranks:
+    ties, shared = [], set[Parameter]()
+    for number, (owner, holders) in enumerate(setup.tied_holders.items()):
+        shared.update(holders.values())
+        if len(holders) > 1 and pipeline_rank in holders:
             block = next(layer.block for layer in setup.model.layers if layer.name == owner[0])
-            elements = blocks[block].parameter_elements[owner[1]]
-            ties.append(Tie(f"{owner[0]}.{owner[1].name}", sum(ranks) - pipeline_rank, elements))
+            ties.append(Tie(f"{owner[0]}.{owner[1].name}", number, blocks[block].parameter_elements[owner[1]]))
+    skipped = set(setup.model.ties) - shared  # they use a copy that is on this rank already
     buckets, replicated = {}, 0
     for stage in range(pipeline_rank, len(setup.stages), pp):
         gradients = []

@@ -17,8 +17,8 @@ GROUPS = {
     "model": (("tp", "pp"), "model parallel"),
     "world": (("tp", "dp", "pp"), "all ranks"),
 }
-# Later group slots are pairs across the pipeline, for tied weights: one slot for each pipeline rank.
-_FIRST_PAIR_SLOT = len(GROUPS)
+# Later group slots are those of tied weights, one for each.
+_FIRST_TIE_SLOT = len(GROUPS)
 
 
 def group_size(setup: Setup, group: str) -> int:
@@ -31,21 +31,22 @@ def _group_span(setup: Setup, group: str) -> Span:
     return span_of(setup.placement, setup.mesh.offsets(GROUPS[group][0]))
 
 
-def _pair_span(setup: Setup, pipeline_rank: int, other: int) -> Span:
-    return span_of(setup.placement, ints([pipeline_rank, other]) * setup.mesh.stride("pp"))
-
-
 def collective_work(setup: Setup, name: str, collective: Collective, group: str, input_bytes: int) -> tuple[Work, int]:
     slot = list(GROUPS).index(group)
     work = Work(f"{name}.{collective.label}", Kind.COLLECTIVE, group, input_bytes, collective=collective, slot=slot)
     return work, collective_ns(setup.placement, _group_span(setup, group), collective, input_bytes)
 
 
-def pair_reduce_work(setup: Setup, name: str, pipeline_rank: int, other: int, size_bytes: int) -> tuple[Work, int]:
-    reduce = Collective.ALL_REDUCE
-    slot = _FIRST_PAIR_SLOT + other
+def _tie_offsets(setup: Setup, number: int) -> Ints:
+    return ints(sorted(list(setup.tied_holders.values())[number])) * setup.mesh.stride("pp")
+
+
+def tie_reduce_work(setup: Setup, name: str, number: int, size_bytes: int) -> tuple[Work, int]:
+    reduce, slot = Collective.ALL_REDUCE, _FIRST_TIE_SLOT + number
     work = Work(f"{name}.{reduce.label}", Kind.COLLECTIVE, "tied", size_bytes, collective=reduce, slot=slot)
-    return work, collective_ns(setup.placement, _pair_span(setup, pipeline_rank, other), reduce, size_bytes)
+    return work, collective_ns(
+        setup.placement, span_of(setup.placement, _tie_offsets(setup, number)), reduce, size_bytes
+    )
 
 
 def message_work(
@@ -54,7 +55,8 @@ def message_work(
     """A peer's slot is its pipeline rank."""
     name = f"{what}.{kind.name.lower()}"
     work = Work(name, kind, name, size_bytes, slot=other)
-    return work, message_ns(setup.placement, _pair_span(setup, pipeline_rank, other), size_bytes)
+    pair = span_of(setup.placement, ints([pipeline_rank, other]) * setup.mesh.stride("pp"))
+    return work, message_ns(setup.placement, pair, size_bytes)
 
 
 def bind(setup: Setup, template: Template, pipeline_rank: int, table: GroupTable) -> list[Cohort]:
@@ -68,12 +70,12 @@ def bind(setup: Setup, template: Template, pipeline_rank: int, table: GroupTable
         if kind is not Kind.COLLECTIVE:
             peers[slot] = ranks + (slot - pipeline_rank) * stride
             continue
-        if slot < _FIRST_PAIR_SLOT:
+        if slot < _FIRST_TIE_SLOT:
             axes, purpose = list(GROUPS.values())[slot]
             offsets = mesh.offsets(axes)
         else:
             axes, purpose = ("pp",), "tied weights"
-            offsets = ints(sorted([pipeline_rank, slot - _FIRST_PAIR_SLOT])) * stride
+            offsets = _tie_offsets(setup, slot - _FIRST_TIE_SLOT)
         origins, which = np.unique(mesh.origin(axes, ranks), return_inverse=True)
         groups[slot] = ints([table.add(members, [purpose]) for members in np.add.outer(origins, offsets)])[which]
     return make_cohorts(template, ranks, groups, peers)

@@ -116,7 +116,7 @@ def _timed(setup: Setup, launch: Launch) -> tuple[Work, int]:
         return collective_work(setup, name, launch.collective, launch.axis, value_bytes(setup, launch.source))
     first = launch.parts[0]
     op_class = KINDS[first.op.kind].op_class
-    if op_class == "gemm" and all(tensor.role is Role.ACTIVATION for tensor in (*first.op.inputs, *first.op.outputs)):
+    if op_class == "gemm" and not any(tensor.is_weight for tensor in (*first.op.inputs, *first.op.outputs)):
         op_class = "matmul"  # `gemm` is kept for products with a weight
     # An epilogue's few additions are left out, so that `gemm` FLOPs are those of the products alone.
     counted = [part for part in launch.parts if part.op.kind == first.op.kind]

@@ -133,7 +133,8 @@ def _read_config(path: Path, given: Mapping[str, Any]) -> tuple[dict[str, Any], 
     if "job" in document and "spec" in document:
         wanted = {key: value for key, value in document.items() if key in _Manifest.__struct_fields__}
         manifest = convert(wanted, _Manifest, str(path))
-        reopened = {key for key, causes in _FOLLOWS_FROM.items() if any(cause in given for cause in causes)}
+        changed = {*given, *(key.partition(".")[0] for key in given.get("set", ()) if "." in key)}
+        reopened = {key for key, causes in _FOLLOWS_FROM.items() if changed.intersection(causes)}
         return {key: value for key, value in _plain(manifest.job).items() if key not in reopened}, manifest
     options = _plain(document)
     presets = {"model": model_presets(), "topology": topology_presets(), "framework": framework_presets()}

@@ -12,7 +12,7 @@ from stg.errors import InputError, listing
 from stg.hardware.placement import Placement, place
 from stg.inputs.checked import to_document
 from stg.model.graph import BATCH
-from stg.model.model import Layer, Model
+from stg.model.model import Layer, Model, Parameter
 from stg.parallel.layout import Layout, Plan, make_plan
 from stg.parallel.mesh import Mesh
 from stg.parallel.schedules import ScheduleName
@@ -52,6 +52,16 @@ class Setup:
     @cached_property
     def stages(self) -> list[tuple[Layer, ...]]:
         return split_stages(self.model, self.strategy.pp * self.strategy.vpp)
+
+    @cached_property
+    def tied_holders(self) -> dict[Parameter, dict[int, Parameter]]:
+        """For each shared weight, the pipeline ranks that hold a copy, and the first layer on each to use it."""
+        rank_of = {layer.name: n % self.strategy.pp for n, stage in enumerate(self.stages) for layer in stage}
+        order = list(rank_of)
+        holders: dict[Parameter, dict[int, Parameter]] = {}
+        for user, owner in sorted(self.model.ties.items(), key=lambda tie: order.index(tie[0][0])):
+            holders.setdefault(owner, {rank_of[owner[0]]: owner}).setdefault(rank_of[user[0]], user)
+        return holders
 
     @cached_property
     def plan(self) -> Plan:
@@ -172,10 +182,11 @@ def _check_degrees(request: Request, strategy: Strategy) -> None:
 def _check_batch(request: Request, strategy: Strategy) -> None:
     batch, dp, micro_batch = request.global_batch, strategy.dp, strategy.micro_batch
     if batch % (dp * micro_batch):
-        other = f"; or --micro-batch {listing(divisors(batch // dp))}" if batch % dp == 0 else ""
+        turn = dp * (strategy.pp if strategy.vpp > 1 else 1)  # interleaving takes pp microbatches at a time
+        other = f"; or --micro-batch {listing(divisors(batch // turn))}" if batch % turn == 0 else ""
         raise InputError(
             f"the global batch of {batch} does not divide into dp {dp} x micro-batch {micro_batch}. "
-            f"Use --global-batch {_nearest(batch, dp * micro_batch)}{other}."
+            f"Use --global-batch {_nearest(batch, turn * micro_batch)}{other}."
         )
 
 

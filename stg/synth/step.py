@@ -10,7 +10,7 @@ from stg.model.model import Layer
 from stg.parallel.buckets import Bucket
 from stg.parallel.schedules import Pass, schedule
 from stg.synth.holdings import Holdings, optimizer_state_bytes
-from stg.synth.links import bind, collective_work, group_size, message_work, pair_reduce_work
+from stg.synth.links import bind, collective_work, group_size, message_work, tie_reduce_work
 from stg.synth.pieces import COMPUTE_STREAM, Blocks, kernel_work
 from stg.synth.setup import Setup
 from stg.synth.tensor_names import TensorNames, boundary_name
@@ -161,7 +161,7 @@ class _RankStep:
         self.collective("replicated_gradients", Collective.ALL_REDUCE, "tp", replicated_bytes)
         for tie in self.holdings.ties:
             size_bytes = tie.elements * self.gradient_bytes
-            self.then(single(*pair_reduce_work(self.setup, f"{tie.name}.grad", self.rank, tie.other_rank, size_bytes)))
+            self.then(single(*tie_reduce_work(self.setup, f"{tie.name}.grad", tie.number, size_bytes)))
 
     def update(self) -> None:
         setup, elements = self.setup, self.holdings.updated_elements
