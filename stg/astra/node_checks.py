@@ -40,7 +40,23 @@ def check_nodes(trace: Trace, settings: Settings) -> list[Finding]:
     ]
     for cohort in trace.cohorts:
         findings += _cycle(cohort)
+    if (settings.system or System()).mode != "replay-only":
+        findings += next(filter(None, map(_abort_at_finish, trace.cohorts)), [])
     return findings
+
+
+def _abort_at_finish(cohort: Cohort) -> list[Finding]:
+    """ASTRA-sim's statistics throw on CPU and memory nodes, and nothing catches that after a message."""
+    template = cohort.template
+    if not any(work.kind in MEMORY_KINDS or (work.on_cpu and work.kind is Kind.COMPUTE) for work in template.works):
+        return []
+    last = [node for node in template.exits if template.kind[node] in (Kind.SEND, Kind.RECV)]
+    message = (
+        "can be the last of a rank that has CPU or memory nodes. If it is, ASTRA-sim aborts as that rank finishes, "
+        "before the others do. Add a compute node that waits for it."
+    )
+    rank = int(cohort.ranks[0])
+    return [warning("abort-at-finish", f"{node_text(template, n)} {message}", rank, template.node_id(n)) for n in last[:1]]
 
 
 def _work_faults(work: Work, settings: Settings) -> Iterator[Finding]:

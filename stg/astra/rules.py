@@ -7,11 +7,13 @@ from stg.astra.node_checks import MEMORY_KINDS
 from stg.collective import Collective
 from stg.errors import InputError
 from stg.sim.engine import NO_UNIT
+from stg.trace.chakra_reader import ALL_RANKS
 from stg.trace.template import Ints, Kind, Template, Work, ints
 from stg.trace.trace import Cohort, Group, Trace, make_cohorts, rows_by_key
 
 COMPUTE_SLOT, COMMUNICATION_SLOT, CPU_SLOT = range(3)
-_WHOLE_CLUSTER = "whole cluster"  # the stream of a collective whose group has every rank
+# The streams of collectives whose group has every rank: one from the group file, and the one that needs no name.
+_WHOLE_CLUSTER, _DEFAULT_GROUP = "whole cluster", "default group"
 _STEP_DELAY_NS = 10
 _NOMINAL_NS = 1000
 _MAX_NS = 2**53
@@ -37,7 +39,7 @@ def as_astra_runs_it(trace: Trace, settings: Settings, first_dimension_only: boo
                 if replay_only or work.collective is Collective.BROADCAST:
                     changes[n] = {"slot": -1}
                 elif work.kind is Kind.COLLECTIVE and is_whole[rows[0], work.slot]:
-                    changes[n] = {"stream": _WHOLE_CLUSTER}
+                    changes[n] = {"stream": _DEFAULT_GROUP if cohort.groups[rows[0], work.slot] == ALL_RANKS else _WHOLE_CLUSTER}
             columns = {
                 slot: ints([first_ring[n] for n in ids.tolist()]) + cohort.ranks // ring
                 if is_whole[rows[0], slot]
@@ -66,6 +68,9 @@ class AstraRules:
 
     def is_local(self, work: Work) -> bool:
         return work.slot < 0
+
+    def counts_all_groups(self, work: Work) -> bool:
+        return work.stream == _DEFAULT_GROUP  # its messages are tagged from the rank's count of all collectives
 
     def durations_ns(self, template: Template) -> Ints:
         own = ints([_checked(self._own_ns(work)) for work in template.works])[template.work]
@@ -112,7 +117,8 @@ class AstraRules:
         size = work.size_bytes
         if collective is not Collective.ALL_GATHER:
             size = max(size, int(np.prod(self.network.counts))) // count  # at least a byte for each device
-        pause = int(self.system.number("endpoint-delay", 10)) if work.stream == _WHOLE_CLUSTER else _STEP_DELAY_NS
+        whole = work.stream in (_WHOLE_CLUSTER, _DEFAULT_GROUP)
+        pause = int(self.system.number("endpoint-delay", 10)) if whole else _STEP_DELAY_NS
         steps, reducing, reduce_ns = collective.ring_steps(count), 0, 0
         direct = collective is Collective.ALL_TO_ALL and self.system.algorithms(collective) == ["direct1"]
         if collective is Collective.ALL_TO_ALL and not direct:

@@ -100,7 +100,16 @@ class _Walker:
             else:
                 message = f"{here}, is collective {count + 1:,} of that group, but rank {member} has {len(entered):,}"
                 return error("collective-mismatch", message, rank, template.node_id(node))
-        raise AssertionError("a collective that all entered alike has not ended")
+        counts = {self.entered(member): member for member in reversed(group.members.tolist())}
+        message = (
+            f"{here}, is numbered by all the collectives of its rank, and so is number {min(counts):,} on rank "
+            f"{counts[min(counts)]} but {max(counts):,} on rank {counts[max(counts)]}. "
+            "List all ranks as a group in the group file, and use that."
+        )
+        return error("default-group", message, rank, template.node_id(node))
+
+    def entered(self, rank: int) -> int:
+        return sum(len(self.on_group(rank, group)[0]) for group in self.slots(rank)[1])
 
     def in_receive(self, rank: int, node: int, work: Work) -> _Wait | Finding:
         template, _, peers = self.slots(rank)

@@ -30,6 +30,9 @@ class Rules(Protocol):
     def is_local(self, work: Work) -> bool:
         """Whether a node just takes its duration, whatever other ranks do."""
 
+    def counts_all_groups(self, work: Work) -> bool:
+        """Whether a collective's members must also have entered equally many collectives in all their groups."""
+
     def durations_ns(self, template: Template) -> Ints:
         """For each node; those of nodes that are not local are passed on to the methods below."""
 
@@ -243,6 +246,8 @@ class _Engine:
             if theirs is None or theirs.collective is not work.collective or theirs.size_bytes != work.size_bytes:
                 return  # members that disagree wait for ever
             last, duration = max(last, arrival), max(duration, other.program.durations[node])
+        if self.rules.counts_all_groups(work) and len({sum(other.joined.values()) for other, _ in parties}) > 1:
+            return
         lateness = [arrival - last for _, arrival in entries]
         spread = ints(lateness)[channel.party_of_member] if any(lateness) else None
         taken = self.rules.collective_ns(work, duration, channel.members, spread)

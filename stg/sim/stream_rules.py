@@ -13,6 +13,9 @@ class StreamRules:
     def is_local(self, work: Work) -> bool:
         return work.slot < 0
 
+    def counts_all_groups(self, work: Work) -> bool:
+        return False
+
     def durations_ns(self, template: Template) -> Ints:
         return template.duration_ns
 
