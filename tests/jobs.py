@@ -33,6 +33,8 @@ SPREAD = {
     "mesh": tiny(gpus=16, tp=2, pp=4, topology="mi300x"),
     "torus": tiny(gpus=32, tp=2, pp=2, topology="tpu-v4"),
     "torus-relayed": tiny(gpus=16, pp=16, topology="tpu-v4", set=_SMALL_TORUS | _WIDE | {"layers": 16, "tied": True}),
+    "straggler": tiny(gpus=16, tp=2, pp=2, topology="dgx-h100", stragglers={5: 1.5}),
+    "jitter": tiny(gpus=8, tp=2, pp=4, jitter=0.3, set=_NODES_OF_4),
     "nvl72-100": tiny(gpus=100, tp=2, pp=2),
     "nvl72-128": tiny(gpus=128, tp=2, pp=4, set=_WIDE),
     "nvl72-144": tiny(gpus=144, tp=2, pp=3),

@@ -3,7 +3,18 @@
 import math
 import random
 
-from chakra_files import REMOTE_MEMORY, chakra, collective, compute, node, read_trace, receive, send, write_bundle, write_trace
+from chakra_files import (
+    REMOTE_MEMORY,
+    chakra,
+    collective,
+    compute,
+    node,
+    read_trace,
+    receive,
+    send,
+    write_bundle,
+    write_trace,
+)
 from support import tiny
 
 TOPOLOGIES = ("nvl72", "dgx-h100", "dgx-a100", "mi300x", "tpu-v4")

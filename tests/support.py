@@ -15,6 +15,7 @@ from chakra.src.third_party.utils.protolib import decodeMessage
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+RECORDINGS = ROOT / "tests/recordings"
 ASTRA_SIM = os.environ.get("ASTRA_SIM")
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the folder ../shared")

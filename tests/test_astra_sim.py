@@ -5,7 +5,8 @@ import re
 
 import pytest
 from jobs import SPREAD
-from support import FREE_COMPUTE, astra_sim_finishes, needs_astra_sim, read_nodes, tiny
+from random_cases import write_random_bundle
+from support import ASTRA_SIM, FREE_COMPUTE, astra_sim_finishes, needs_astra_sim, read_nodes, tiny
 
 import stg
 
@@ -18,8 +19,10 @@ FAST, FAST_LATENCY = 450 * 0.8, 1000
 
 @pytest.mark.parametrize("compute", ["replay", "roofline"])
 @pytest.mark.parametrize("name", SPREAD)
-def test_every_rank_finishes(generate, name, compute):
-    finishes = astra_sim_finishes(generate(**SPREAD[name], compute=compute))
+def test_every_rank_finishes_when_stgs_engine_says(generate, name, compute):
+    folder = generate(**SPREAD[name], compute=compute)
+    finishes = astra_sim_finishes(folder)
+    assert finishes == [rank.finish_ns for rank in stg.simulate(folder).ranks]
     assert len(finishes) == max(SPREAD[name]["gpus"], 2)
 
 
@@ -27,7 +30,7 @@ def test_the_headline_bundle_finishes_near_its_estimate(tmp_path):
     bundle = stg.generate(model="llama3-70b", gpus=72, output=tmp_path / "empty-in-the-path")
     assert sum(path.stat().st_size for path in bundle.output.iterdir()) < 500e6
     finishes = astra_sim_finishes(bundle.output)
-    assert len(finishes) == 72
+    assert len(finishes) == 72 and finishes == [rank.finish_ns for rank in stg.simulate(bundle.output).ranks]
     assert max(finishes) / 1e9 == pytest.approx(bundle.estimate.step_time_s, rel=0.05)
 
 
@@ -102,3 +105,10 @@ def test_an_abort_at_shutdown_loses_no_rank(generate):
     job = {"model": "llama2-7b", "gpus": 12, "pp": 2, "seq_len": 1536, "micro_batch": 2, "zero": 0}
     folder = generate(**job, set=sizes)
     assert all(len(astra_sim_finishes(folder)) == 12 for _ in range(20))
+
+
+@pytest.mark.parametrize("seed", range(100, 130))
+def test_stgs_engine_matches_the_real_one_on_any_bundle(tmp_path, seed):
+    folder = write_random_bundle(tmp_path, seed)
+    ours, real = (stg.simulate(folder, astra_sim=binary).ranks for binary in (None, ASTRA_SIM))
+    assert ours and [(r.finish_ns, r.compute_ns) for r in ours] == [(r.finish_ns, r.compute_ns) for r in real]

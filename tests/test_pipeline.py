@@ -101,4 +101,4 @@ def test_the_estimate_is_the_time_of_the_whole_trace(name):
     prediction = plan_job(None, SPREAD[name]).prediction
     run = run_trace(prediction.trace(), StreamRules())
     assert run.finished and run.time_ns == prediction.time.total_ns
-    assert min(vars(prediction.time).values()) >= 0
+    assert min(vars(prediction.even_time).values()) >= 0

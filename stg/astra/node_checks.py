@@ -56,7 +56,9 @@ def _abort_at_finish(cohort: Cohort) -> list[Finding]:
         "before the others do. Add a compute node that waits for it."
     )
     rank = int(cohort.ranks[0])
-    return [warning("abort-at-finish", f"{node_text(template, n)} {message}", rank, template.node_id(n)) for n in last[:1]]
+    return [
+        warning("abort-at-finish", f"{node_text(template, n)} {message}", rank, template.node_id(n)) for n in last[:1]
+    ]
 
 
 def _work_faults(work: Work, settings: Settings) -> Iterator[Finding]:

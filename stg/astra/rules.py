@@ -39,7 +39,9 @@ def as_astra_runs_it(trace: Trace, settings: Settings, first_dimension_only: boo
                 if replay_only or work.collective is Collective.BROADCAST:
                     changes[n] = {"slot": -1}
                 elif work.kind is Kind.COLLECTIVE and is_whole[rows[0], work.slot]:
-                    changes[n] = {"stream": _DEFAULT_GROUP if cohort.groups[rows[0], work.slot] == ALL_RANKS else _WHOLE_CLUSTER}
+                    changes[n] = {
+                        "stream": _DEFAULT_GROUP if cohort.groups[rows[0], work.slot] == ALL_RANKS else _WHOLE_CLUSTER
+                    }
             columns = {
                 slot: ints([first_ring[n] for n in ids.tolist()]) + cohort.ranks // ring
                 if is_whole[rows[0], slot]

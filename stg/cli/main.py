@@ -1,5 +1,6 @@
 """The `stg` command, and its exit statuses."""
 
+import gc
 import os
 import signal
 import sys
@@ -48,6 +49,8 @@ def _stop(number: int, frame: object) -> None:
 def main() -> None:
     # stg does no linear algebra, and starting a BLAS thread for each core slows numpy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A command builds millions of small objects and next to no cycles, so frequent collections only cost time.
+    gc.set_threshold(1_000_000)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)

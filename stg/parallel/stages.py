@@ -1,11 +1,13 @@
 """Which layers each pipeline stage holds."""
 
 from bisect import bisect_left, bisect_right
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from stg.model.model import Layer, Model
 
 
+@lru_cache(maxsize=256)
 def split_stages(model: Model, count: int) -> list[tuple[Layer, ...]]:
     """Layers that divide go evenly, as in Megatron. Otherwise stages are balanced by FLOPs, head included."""
     repeated = [index for index, layer in enumerate(model.layers) if layer.repeated]

@@ -6,15 +6,20 @@ passes the best found.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
 
 from stg.errors import InputError
 from stg.synth.holdings import holdings_of
 from stg.synth.job import DEGREES
+from stg.synth.links import message_work
 from stg.synth.memory import memory_of
 from stg.synth.pieces import Blocks, lower_blocks
 from stg.synth.prediction import Prediction
 from stg.synth.request import Request
 from stg.synth.setup import Setup, Strategy, make_setup, stated_strategy, tensor_degrees
+from stg.trace.template import Kind, ints
 from stg.units import divisors, memory_text
 
 # The estimate leaves out the allocator's slack and the libraries' own buffers, so plans keep this free.
@@ -97,11 +102,24 @@ def _candidates(request: Request) -> list[_Candidate]:
 
 
 def _bound_ns(setup: Setup, blocks: Blocks) -> int:
-    """A rank runs all its passes, after the first microbatch reaches it and before the last has left it."""
     block_ns = {block: lowered.forward.elapsed_ns + lowered.backward.elapsed_ns for block, lowered in blocks.items()}
     stage_ns = [sum(block_ns[layer.block] for layer in stage) for stage in setup.stages]
-    pp = setup.strategy.pp
-    return max(sum(stage_ns[:rank]) + setup.microbatches * sum(stage_ns[rank::pp]) for rank in range(pp))
+    pp, microbatches = setup.strategy.pp, setup.microbatches
+    # A rank runs all its passes, after the first microbatch reaches it and before the last has left it.
+    fill_ns = list(accumulate(stage_ns, initial=0))
+    bound_ns = max(fill_ns[rank] + microbatches * sum(stage_ns[rank::pp]) for rank in range(pp))
+    if setup.strategy.schedule != "1f1b" or pp == 1:
+        return bound_ns
+    # Under 1F1B, work that goes from rank `near` to rank `far` and back lets one microbatch in for each rank between.
+    sizes = (blocks[stage[-1].block].output_bytes for stage in setup.stages[:-1])
+    links_ns = (message_work(setup, "", Kind.SEND, rank, rank + 1, size)[1] for rank, size in enumerate(sizes))
+    reach_ns, fills_ns = 2 * np.cumsum([0, *links_ns]), ints(fill_ns)
+    near, far = np.triu_indices(pp)
+    warmup = pp - 1 - far
+    trips, rest = np.divmod(microbatches - 1 - warmup, far - near + 1)
+    trip_ns = fills_ns[far + 1] - fills_ns[near] + reach_ns[far] - reach_ns[near]
+    paths_ns = fills_ns[near] + reach_ns[near] + (trips + 1) * trip_ns + (warmup + rest) * ints(stage_ns)[near]
+    return int(paths_ns[trips >= 0].max(initial=bound_ns))
 
 
 def _nothing_fits(request: Request, candidates: list[_Candidate]) -> InputError:

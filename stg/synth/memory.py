@@ -40,8 +40,10 @@ def memory_of(setup: Setup, blocks: Blocks, holdings: Holdings, pipeline_rank: i
         for stage in holdings.buckets
         for forward in (True, False)
     }
+    # Once a one-forward-one-backward schedule is under way, it repeats itself every pp microbatches.
+    microbatches = setup.microbatches if strategy.schedule == "gpipe" else min(setup.microbatches, 4 * strategy.pp)
     level = peak = 0
-    for stage, _, forward in schedule(strategy.schedule, pipeline_rank, strategy.pp, strategy.vpp, setup.microbatches):
+    for stage, _, forward in schedule(strategy.schedule, pipeline_rank, strategy.pp, strategy.vpp, microbatches):
         footprint = footprints[stage, forward]
         peak = max(peak, level + footprint.peak_bytes)
         level += footprint.net_bytes

@@ -15,7 +15,7 @@ from stg.trace.template import Kind, Template, ints
 from stg.trace.trace import Trace, rows_by_key
 
 # Jitter makes every rank's trace distinct, so its cost grows with the cluster.
-MAX_JITTERED_NODES = 10_000_000
+MAX_JITTERED_RANKS, MAX_JITTERED_NODES = 8192, 10_000_000
 # Jitter takes this many even steps, so that nodes can go on sharing their descriptions.
 JITTER_LEVELS = 17
 
@@ -34,10 +34,11 @@ def checked_stragglers(stragglers: Mapping[str, float], gpus: int) -> dict[str, 
 
 
 def with_stragglers(trace: Trace, job: Job) -> Trace:
-    if job.jitter and trace.nodes > MAX_JITTERED_NODES:
+    if job.jitter and (trace.ranks > MAX_JITTERED_RANKS or trace.nodes > MAX_JITTERED_NODES):
         raise InputError(
-            f"with --jitter every rank is distinct, and this job's {trace.nodes:,} nodes are over the limit of "
-            f"{MAX_JITTERED_NODES:,}. Use fewer GPUs or a smaller --global-batch, or name --stragglers instead."
+            f"with --jitter every rank is distinct, and {trace.ranks:,} ranks with {trace.nodes:,} nodes are over the "
+            f"limit of {MAX_JITTERED_RANKS:,} with {MAX_JITTERED_NODES:,}. Use fewer GPUs or a smaller --global-batch, "
+            "or name --stragglers instead."
         )
     factors = [1.0, *job.stragglers.values()]
     factor_of_rank = np.zeros(trace.ranks, np.int64)
