@@ -143,7 +143,7 @@ def test_the_timeline_has_every_node_in_slices_that_do_not_cross(generate, tmp_p
     assert max(e["ts"] + e["dur"] for e in slices) == pytest.approx(result.time_ns / 1000)
     stg.simulate(folder, timeline=tmp_path / "step.json", timeline_ranks="1,3")
     events = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
-    assert [e["args"]["name"] for e in events if e["name"] == "process_name"] == ["rank 1", "rank 3"]
+    assert {e["args"]["name"].partition(":")[0] for e in events if e["name"] == "thread_name"} == {"rank 1", "rank 3"}
     with pytest.raises(stg.InputError, match="left alone"):
         stg.simulate(folder, timeline=folder / "system.json")
 

@@ -1,5 +1,8 @@
 """ASTRA-sim's timing, as rules for the engine. They reproduce its analytical backend to the nanosecond."""
 
+import math
+from functools import lru_cache
+
 import numpy as np
 
 from stg.astra.config import Network, Settings, System
@@ -61,6 +64,7 @@ class AstraRules:
         self.system, self.network, self.memory = settings.system or System(), settings.network, settings.memory
         self.timed = timed
         self._messages: dict[tuple[int, int, int], int] = {}
+        self._links_ns = lru_cache(maxsize=4096)(self._ring_messages_ns)
         self._collectives: dict[tuple[object, ...], int | Ints] = {}
 
     def unit(self, work: Work) -> int:
@@ -112,13 +116,19 @@ class AstraRules:
             self._collectives[key] = self._ring_ns(work, members, lateness_ns)
         return self._collectives[key]
 
+    def _ring_messages_ns(self, members: bytes, distance: int, size_bytes: int) -> Ints:
+        """To each member, from the one so many places before it."""
+        assert self.network is not None
+        ranks = np.frombuffer(members, np.int64)
+        return _messages_ns(self.network, np.roll(ranks, distance), ranks, size_bytes)
+
     def _ring_ns(self, work: Work, members: Ints, lateness_ns: Ints | None) -> int | Ints:
         """In each step a member sends, waits for the message that it is due, and then pauses."""
         assert self.network is not None and work.collective is not None
         collective, count = work.collective, len(members)
         size = work.size_bytes
         if collective is not Collective.ALL_GATHER:
-            size = max(size, int(np.prod(self.network.counts))) // count  # at least a byte for each device
+            size = max(size, math.prod(self.network.counts)) // count  # at least a byte for each device
         whole = work.stream in (_WHOLE_CLUSTER, _DEFAULT_GROUP)
         pause = int(self.system.number("endpoint-delay", 10)) if whole else _STEP_DELAY_NS
         steps, reducing, reduce_ns = collective.ring_steps(count), 0, 0
@@ -128,7 +138,7 @@ class AstraRules:
         if collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER):
             reducing, reduce_ns = count - 1, 3 * _checked(size / (self.system.number("local-mem-bw") * 1e9) * 1e9)
         sender = np.arange(count) - 1
-        link_ns = _messages_ns(self.network, members[sender], members, size)
+        link_ns = self._links_ns(members.tobytes(), 1, size)
         _checked(float(steps) * (int(link_ns.max()) + pause + reduce_ns))
         if lateness_ns is None and not direct and link_ns.min() == link_ns.max():
             return pause + steps * (int(link_ns[0]) + pause) + reducing * reduce_ns
@@ -136,7 +146,7 @@ class AstraRules:
         for step in range(steps):
             if direct and step:
                 sender -= 1
-                link_ns = _messages_ns(self.network, members[sender], members, size)
+                link_ns = self._links_ns(members.tobytes(), step + 1, size)
             times = np.maximum(times, times[sender] + link_ns)
         # Every member pauses alike, so the pauses can be added at the end.
         return times + (pause + steps * pause + reducing * reduce_ns)

@@ -14,10 +14,10 @@ _TRACKS = ("compute", "communication", "receives", "cpu")
 
 
 def write_timeline(file: BinaryIO, trace: Trace, run: Run, ranks: Sequence[int]) -> None:
-    file.write(b'{"displayTimeUnit":"ms","traceEvents":[\n')
-    for position, rank in enumerate(ranks):
-        events = msgspec.json.encode(list(_events(trace, run, rank)))
-        file.write(b",\n" * bool(position) + events[1:-1])
+    """All ranks share one process, because Perfetto keeps threads in order but sorts processes by activity."""
+    file.write(b'{"traceEvents":[\n{"ph":"M","pid":1,"name":"process_name","args":{"name":"cluster"}}')
+    for rank in ranks:
+        file.write(b",\n" + msgspec.json.encode(list(_events(trace, run, rank)))[1:-1])
     file.write(b"\n]}\n")
 
 
@@ -40,14 +40,10 @@ def _details(work: Work, groups: list[int], peers: list[int]) -> tuple[str, dict
 def _events(trace: Trace, run: Run, rank: int) -> Iterator[dict[str, Any]]:
     template, groups, peers = trace.rank(rank)
     timeline = run.timeline(rank)
-    process = rank + 1  # Perfetto keeps process 0 for the idle task
     tracks = [_track(work) for work in template.works]
-    yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": f"rank {rank}"}}
-    yield {"ph": "M", "pid": process, "name": "process_sort_index", "args": {"sort_index": rank}}
     for track in sorted(set(tracks)):
-        thread = {"ph": "M", "pid": process, "tid": process * len(_TRACKS) + track}
-        yield thread | {"name": "thread_name", "args": {"name": _TRACKS[track]}}
-        yield thread | {"name": "thread_sort_index", "args": {"sort_index": track}}
+        thread = {"ph": "M", "pid": 1, "tid": (rank + 1) * len(_TRACKS) + track}
+        yield thread | {"name": "thread_name", "args": {"name": f"rank {rank}: {_TRACKS[track]}"}}
     details = [_details(work, groups, peers) for work in template.works]
     starts, ends, met = timeline.start_ns.tolist(), timeline.finish_ns.tolist(), timeline.met_ns.tolist()
     free_ns = [0] * len(_TRACKS)
@@ -65,8 +61,8 @@ def _events(trace: Trace, run: Run, rank: int) -> Iterator[dict[str, Any]]:
             arguments["waited_us"] = (met[node] - starts[node]) / 1e3
         yield {
             "ph": "X",
-            "pid": process,
-            "tid": process * len(_TRACKS) + track,
+            "pid": 1,
+            "tid": (rank + 1) * len(_TRACKS) + track,
             "name": ("STUCK: " if stuck else "") + (template.name(node) or category),
             "cat": category,
             "ts": start / 1e3,

@@ -1,5 +1,6 @@
 """One Chakra file as a template, whichever tool wrote it."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -51,6 +52,7 @@ class RankFile:
 
 
 def read_chakra(content: bytes, rank: int) -> RankFile:
+    _refuse_text(content)
     bounds = _record_bounds(content)
     describer = _Describer(rank)
     described: list[_Described] = []
@@ -107,7 +109,7 @@ def _record_bounds(content: bytes) -> list[int]:
         start, length, shift = position, 0, 0
         while True:
             if position >= size or shift > 28:
-                raise _cut_off(content, start, "the length of a record is cut off, or is no length")
+                raise UnreadableError(start, "the length of a record is cut off, or is no length")
             byte = content[position]
             position += 1
             length |= (byte & 0x7F) << shift
@@ -116,28 +118,24 @@ def _record_bounds(content: bytes) -> list[int]:
                 break
         if position + length > size:
             _check_nodes(content, [*bounds, start])  # a foreign file goes wrong before it seems cut off
-            raise _cut_off(content, start, f"the file is cut off: a record of {length:,} bytes has {size - position:,}")
+            raise UnreadableError(start, f"the file is cut off: a record of {length:,} bytes has {size - position:,}")
         if not start:
-            _check_metadata(content, content[position : position + length])
+            _check_metadata(content[position : position + length])
         else:
             bounds.append(start)
         position += length
     return [*bounds, size]
 
 
-def _not_chakra(content: bytes) -> UnreadableError | None:
-    if re.match(rb"\A(?:\xef\xbb\xbf)?\s*[\[{][\s\"\[{]", content[:64]):
-        return UnreadableError(0, "this is JSON, not a Chakra protobuf file")
-    if re.fullmatch(rb"[\s -~]{8,}", content[:256]):
-        return UnreadableError(0, "this is text, not a Chakra protobuf file")
-    return None
+def _refuse_text(content: bytes) -> None:
+    """No Chakra file opens with plain text, since protobuf's keys and lengths include control characters."""
+    head = content[:65536].removeprefix(codecs.BOM_UTF8)
+    if head and not re.search(rb"[\x00-\x08\x0e-\x1f]", head):
+        kind = "JSON" if head.lstrip().startswith((b"{", b"[")) else "text"
+        raise UnreadableError(0, f"this is {kind}, not a Chakra protobuf file")
 
 
-def _cut_off(content: bytes, offset: int, cause: str) -> UnreadableError:
-    return (None if offset else _not_chakra(content)) or UnreadableError(offset, cause)
-
-
-def _check_metadata(content: bytes, record: bytes) -> None:
+def _check_metadata(record: bytes) -> None:
     try:
         node = Node.FromString(record)
         is_node = bool(node.name) and 0 < node.type <= max(Kind)
@@ -150,7 +148,7 @@ def _check_metadata(content: bytes, record: bytes) -> None:
     try:
         GlobalMetadata.FromString(record)
     except DecodeError:
-        raise _cut_off(content, 0, "the first record is not Chakra's GlobalMetadata") from None
+        raise UnreadableError(0, "the first record is not Chakra's GlobalMetadata") from None
 
 
 def _parse(content: bytes, bounds: list[int]) -> Any:
