@@ -29,6 +29,7 @@ def estimate_file(tmp_path):
         JOB.replace("seq_len", "Seq-Len"),
         JOB.replace("gpt2", "GPT2").replace("dgx-h100", "DGX_H100"),
         JOB.replace("false", "No"),
+        JOB.replace(": ", ":\u00a0"),
         JOB + "pp:\ndtype: BF16\nschema_version: 1\n",
     ],
 )
@@ -54,6 +55,7 @@ def test_bandwidth_in_any_unit(bandwidth):
         (JOB + "pp: 0\n", "line 7: pp must be at least 1, not 0"),
         (JOB + "dtype: int3\n", "line 7: dtype must be"),
         (JOB + "set:\n  layer: 2\n", "line 8: .*Did you mean 'layers'"),
+        (JOB + "set:\n  layers:\n", "line 8: --set layers needs a single value"),
         (JOB + "set:\n\tlayers: 2\n", "line 8: .*spaces, not tabs"),
         (JOB.replace("1000", "1,000"), "line 5: seq_len must be a whole number, not '1,000'"),
         ("", "it is empty"),

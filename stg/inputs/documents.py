@@ -61,7 +61,8 @@ def read_text(path: Path) -> str:
 
 def read_document(path: Path) -> dict[str, Any]:
     """Read a YAML or JSON file whose top level is a mapping."""
-    return parse_document(read_text(path), path, path.suffix.lower())
+    # Text pasted from a web page has no-break spaces, which look like any other.
+    return parse_document(read_text(path).replace("\u00a0", " "), path, path.suffix.lower())
 
 
 def parse_document(text: str, path: Path, suffix: str) -> dict[str, Any]:

@@ -106,15 +106,15 @@ def _set_value(value: object) -> int | str:
     return int(text) if text.isascii() and text.isdigit() and len(text) < 19 else text
 
 
-def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
+def _plain(options: Mapping[str, Any], keep_empty: bool = False) -> dict[str, Any]:
     """Keys in their plain spelling, with those that have no value left out."""
     plain: dict[str, Any] = {}
     for key, value in options.items():
         name = Text(plain_key(key), getattr(key, "place", ""))
         if name in plain:
             raise fault(key, f"the key {str(name)!r} is given twice")
-        if value is not None:
-            plain[name] = _plain(value) if name == "set" and isinstance(value, dict) else value
+        if value is not None or keep_empty:
+            plain[name] = _plain(value, keep_empty=True) if name == "set" and isinstance(value, dict) else value
             if name == "stragglers" and isinstance(value, dict):
                 plain[name] = {Text(str(key), getattr(key, "place", "")): factor for key, factor in value.items()}
     return plain
