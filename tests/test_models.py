@@ -1,9 +1,11 @@
 """Presets and Hugging Face configs, against the counts of `transformers` and of PyTorch's FLOP counter."""
 
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
-from support import SHARED, needs_shared, read_all
+from support import SHARED, needs_shared, read_all, read_nodes
 
 import stg
 
@@ -16,6 +18,10 @@ PARAMETERS = {
     "llama3.2-1b": 1_235_814_400,
     "gpt2": 124_439_808,
     "gpt3-175b": 174_604_259_328,
+    "mistral-7b": 7_241_732_096,
+    "qwen2.5-72b": 72_706_203_648,
+    "qwen3-32b": 32_762_123_264,
+    "gemma2-27b": 27_227_128_320,
 }
 # Of one training sequence: products with a weight, and attention with no mask.
 FLOPS = {
@@ -24,6 +30,9 @@ FLOPS = {
     "llama3-70b": (3_416_148_267_761_664, 527_765_581_332_480),
     "llama3.1-405b": (19_845_016_650_252_288, 1_662_461_581_197_312),
     "llama3.2-1b": (60_739_427_500_032, 26_388_279_066_624),
+    "mistral-7b": (174_745_039_405_056, 26_388_279_066_624),
+    "qwen2.5-72b": (1_756_160_587_726_848, 131_941_395_333_120),
+    "qwen3-32b": (786_027_333_550_080, 105_553_116_266_496),
     "gpt2": (758_980_804_608, 115_964_116_992),
     "gpt3-175b": (2_145_039_157_297_152, 59_373_627_899_904),
 }
@@ -108,3 +117,47 @@ def test_a_config_that_cannot_be_modelled_is_refused(tmp_path, config, cause):
 def test_a_longer_sequence_grows_gpt2s_positions():
     assert parameters_of("gpt2", seq_len=2048) == PARAMETERS["gpt2"] + 1024 * 768
     assert parameters_of("gpt2", seq_len=128) == PARAMETERS["gpt2"]
+
+
+def test_a_window_cuts_attention_to_a_band_in_every_other_layer(generate):
+    nodes = read_nodes(generate(model="gemma2-27b", gpus=1, dp=1, seq_len=16384, set={"layers": 3}), 0)
+    pairs = [node["num_ops"] / (4 * 32 * 128) for node in nodes if node.name.endswith("core.fwd")][:3]
+    band = sum(min(position + 1, 4096) for position in range(16384))
+    assert pairs == pytest.approx([band, 16384**2 / 2, band], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("config", "windows"),
+    [
+        ({"model_type": "mistral"}, [True] * 3),
+        ({"model_type": "mistral", "sliding_window": None}, [False] * 3),
+        ({"model_type": "qwen2", "max_window_layers": 1}, [False] * 3),
+        ({"model_type": "qwen2", "max_window_layers": 1, "use_sliding_window": True}, [False, True, True]),
+        ({"model_type": "gemma2", "layer_types": ["full_attention"] * 2 + ["sliding_attention"]}, [False, False, True]),
+    ],
+)
+def test_a_config_says_which_layers_have_a_window(tmp_path, generate, config, windows):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
+    nodes = read_nodes(generate(model=tmp_path, gpus=1, dp=1, global_batch=1, seq_len=16384), 0)
+    heads_by_width = 8 * 256 if config["model_type"] == "gemma2" else 4096
+    assert [n["num_ops"] < 2 * 16384**2 * heads_by_width for n in nodes if n.name.endswith("core.fwd")] == windows
+
+
+def test_a_hub_id_is_fetched_but_a_mistyped_path_is_not(tmp_path, monkeypatch):
+    def download(hub_id, name):
+        if hub_id != "owner/small":
+            raise OSError("404: no such repository")
+        (tmp_path / name).write_text('{"model_type": "gpt2"}')
+        return str(tmp_path / name)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=download))
+    estimate = stg.estimate(model="owner/small", gpus=1)
+    assert (estimate.job["model"], estimate.parameters) == ("owner/small", PARAMETERS["gpt2"])
+    (tmp_path / "specs").mkdir()
+    for name, cause in (("owner/other", "404"), ("specs/mine", "does not exist"), ("a/b.yaml", "does not exist")):
+        with pytest.raises(stg.InputError, match=cause):
+            parameters_of(name)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(stg.InputError, match="install huggingface_hub"):
+        parameters_of("owner/small")

@@ -3,8 +3,8 @@
 from typing import Any
 
 from stg.hardware.topology import load_topology, topology_presets
+from stg.model.loading import load_spec, model_presets
 from stg.model.model import build_model
-from stg.model.spec import load_spec, model_presets
 from stg.synth.framework import framework_presets, load_framework
 
 

@@ -2,13 +2,13 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from stg.errors import InputError, listing, unknown
 from stg.inputs.checked import parse_flag
 from stg.inputs.documents import fault
-from stg.model.graph import BATCH, Block, Op, Role, Tensor
+from stg.model.graph import BATCH, SEQUENCE, Block, Op, Role, Tensor
 from stg.model.ops import KINDS, Dims, OpKind
 from stg.model.sizes import MAX_EXPRESSION_LENGTH, Sizes, parse_expression
 from stg.model.spec import BlockSpec
@@ -31,7 +31,9 @@ def conditional(text: str, sizes: Sizes) -> str | None:
     return subject.strip() if holds else None
 
 
-def parse_block(name: str, spec: BlockSpec, dims: Collection[str], sizes: Sizes, replicated: Collection[str]) -> Block:
+def parse_block(
+    name: str, spec: BlockSpec, dims: Mapping[str, int], sizes: Sizes, replicated: Collection[str]
+) -> Block:
     """`replicated` names the steps that tensor parallelism must not split."""
     check_name(name, "block")
     return _BlockParser(name, spec, dims, sizes, replicated).block()
@@ -52,7 +54,7 @@ def _references(call: ast.Call) -> Iterator[str]:
 
 class _BlockParser:
     def __init__(
-        self, name: str, spec: BlockSpec, dims: Collection[str], sizes: Sizes, replicated: Collection[str]
+        self, name: str, spec: BlockSpec, dims: Mapping[str, int], sizes: Sizes, replicated: Collection[str]
     ) -> None:
         self.name, self.spec, self.dims, self.sizes, self.replicated = name, spec, dims, sizes, replicated
         # None stands for a parameter whose condition is false.
@@ -148,19 +150,23 @@ class _BlockParser:
         if kind is None or kind.shape is None:
             raise InputError(unknown("op", name, (name for name, kind in KINDS.items() if kind.shape)))
         given = [self.operand(step, node, index, replicated) for index, node in enumerate(call.args)]
-        bias, flags = None, set()
+        bias, window, flags = None, None, set()
         for keyword in call.keywords:
             flag = parse_flag(ast.unparse(keyword.value))
             if name == "einsum" and keyword.arg == "bias":
                 bias = self.operand(step, keyword.value, len(given), replicated)
+            elif name == "attention" and keyword.arg == "window":
+                window = ast.unparse(keyword.value)
             elif keyword.arg not in kind.flags or flag is None:
                 raise InputError(f"cannot read `{ast.unparse(keyword)}`; write {kind.usage}")
             elif flag:
                 flags.add(str(keyword.arg))
+        if window and ("causal" not in flags or not 0 < self.dims.get(window, 0) <= self.dims[SEQUENCE]):
+            raise InputError("a window needs causal=true, and must be a dim such as `W: min(window, seq_len)`")
         operands = [tensor for tensor in given if tensor is not None]
         if name == "add" and len(operands) == 1:
             return operands[0]
-        op = Op(step, name, tuple(operands), (), flags=frozenset(flags), replicated=replicated)
+        op = Op(step, name, tuple(operands), (), flags=frozenset(flags), window=window, replicated=replicated)
         if bias is None:
             return self.emit(op, kind, step, result)
         product = self.emit(op, kind, f"{step}.product", result)

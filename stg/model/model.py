@@ -112,16 +112,17 @@ def _stack(spec: Spec, blocks: Mapping[str, Block], sizes: Sizes) -> tuple[Layer
     layers: list[Layer] = []
     repeated = 0
     for entry in spec.stack:
-        name = entry if isinstance(entry, str) else entry.block
-        if name not in blocks:
-            raise fault(name, f"stack: {unknown('block', name, blocks)}")
+        names = [entry] if isinstance(entry, str) else [entry.block] if isinstance(entry.block, str) else entry.block
+        for name in names or [""]:
+            if name not in blocks:
+                raise fault(name, f"stack: {unknown('block', name, blocks)}")
         if isinstance(entry, str):
-            layers.append(Layer(str(name), blocks[name], repeated=False))
+            layers.append(Layer(str(entry), blocks[entry], repeated=False))
             continue
         count = sizes.evaluate(parse_expression(entry.repeat), "repeat")
         if repeated + count > MAX_LAYERS:
             raise InputError(f"{spec.name} has {repeated + count:,} layers; the limit is {MAX_LAYERS:,}")
-        layers += [Layer(f"layer{repeated + n}", blocks[name], repeated=True) for n in range(count)]
+        layers += [Layer(f"layer{repeated + n}", blocks[names[n % len(names)]], repeated=True) for n in range(count)]
         repeated += count
     if not repeated and any(not isinstance(entry, str) for entry in spec.stack):
         raise InputError(f"{spec.name} has 0 layers; it needs at least 1")

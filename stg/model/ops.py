@@ -64,9 +64,13 @@ def _attention_flops(key_products: int, value_products: int) -> Callable[[Op, Si
 
     def flops(op: Op, size: SizeOf) -> Number:
         query, key, value = op.outputs if op.kind == "attention_grad" else op.inputs
-        scores = elements(query.dims[:-1], size) * size(key.dims[1])
+        queries, keys = size(query.dims[1]), size(key.dims[1])
+        # Twice the pairs of positions that meet: a square, its lower triangle, or a band along its diagonal.
+        pairs = queries * keys * (1 if "causal" in op.flags else 2)
+        if op.window:
+            pairs = size(op.window) * (2 * queries - size(op.window))
         widths = key_products * size(key.dims[-1]) + value_products * size(value.dims[-1])
-        return (1 if "causal" in op.flags else 2) * scores * widths
+        return pairs * elements((query.dims[0], *query.dims[2:-1]), size) * widths
 
     return flops
 
@@ -189,6 +193,7 @@ KINDS: dict[str, OpKind] = {
     "mul": OpKind("elementwise", _per_element(1), _broadcast_shape, "mul(x, y)", (2, 2)),
     "mul_grad": OpKind("elementwise", _per_element(2)),
     **_activation("relu", 1),
+    **_activation("tanh", 4),
     **_activation("silu", 4),
     **_activation("gelu", 8),
     **_activation("swiglu", 5, gated=True),
@@ -201,7 +206,7 @@ KINDS: dict[str, OpKind] = {
         "attention",
         _attention_flops(1, 1),
         _attention_shape,
-        "attention(q, k, v, causal=true)",
+        "attention(q, k, v, causal=true, window=DIM)",
         (3, 3),
         flags=frozenset({"causal"}),
         saves=lambda op: (*op.inputs, *op.outputs),

@@ -26,7 +26,7 @@ class Job(Struct, frozen=True, kw_only=True):
     """None leaves an option to its default, or to the planner."""
 
     schema_version: SchemaVersion = 1
-    model: Annotated[str, _help("A preset, a spec file, or a Hugging Face config.json or its folder.")]
+    model: Annotated[str, _help("A preset, a spec file, or a Hugging Face config.json, its folder or its hub id.")]
     set: Annotated[
         dict[str, Any], _help("Change a size (layers=4), topology.KEY or framework.KEY. May be repeated.")
     ] = {}

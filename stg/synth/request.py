@@ -13,8 +13,9 @@ from stg.hardware.topology import Topology, load_topology, topology_presets
 from stg.inputs.checked import SchemaVersion, convert, plain_key
 from stg.inputs.documents import Text, fault, read_document
 from stg.inputs.presets import with_changes
+from stg.model.loading import load_spec, model_presets
 from stg.model.model import Model, build_model
-from stg.model.spec import Spec, load_spec, model_presets
+from stg.model.spec import Spec
 from stg.synth.framework import Framework, framework_presets, load_framework
 from stg.synth.job import DEGREES, Job
 from stg.synth.stragglers import checked_stragglers

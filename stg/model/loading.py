@@ -1,0 +1,80 @@
+"""How `--model` finds a spec, and how one spec builds on another."""
+
+import re
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stg.errors import unknown
+from stg.inputs.checked import convert
+from stg.inputs.documents import fault, read_document
+from stg.inputs.presets import find, preset_paths
+from stg.model.huggingface import download_config, is_hub_id, spec_from_config
+from stg.model.spec import BlockSpec, Spec
+
+
+def model_presets() -> dict[str, Path]:
+    return preset_paths("model_specs")
+
+
+def _families() -> dict[str, Path]:
+    return preset_paths("model_specs/families")
+
+
+def load_spec(name: str) -> Spec:
+    """A preset, a spec file, or a Hugging Face `config.json`, its folder or its hub id. It extends nothing."""
+    if is_hub_id(name):
+        return replace(_load(download_config(name), ()), name=str(name))
+    return replace(_load(find(name, "model", model_presets()), ()), huggingface=None)
+
+
+def _load(path: Path, extended_by: tuple[Path, ...]) -> Spec:
+    if path.is_dir():
+        path /= "config.json"
+    document = read_document(path)
+    if "model_type" in document or "architectures" in document:
+        return spec_from_config(document, path, [_load(file, ()) for file in _families().values()])
+    spec = convert(document, Spec, str(path))
+    base = Spec()
+    if spec.extends is not None:
+        chain = (*extended_by, path.resolve())
+        base_path = find(spec.extends, "model", model_presets() | _families(), path.parent)
+        if base_path.resolve() in chain or len(chain) > 16:
+            raise fault(spec.extends, f"{path.name} extends itself, or is more than 16 files deep")
+        base = _load(base_path, chain)
+    blocks = dict(base.blocks)
+    for name, block in spec.blocks.items():
+        if block.like is not None and block.like not in blocks:
+            raise fault(block.like, f"like: {unknown('earlier block', block.like, blocks)}")
+        blocks[name] = block if block.like is None else _changed(blocks[block.like], block)
+    return replace(
+        spec,
+        name=spec.name or path.stem,
+        extends=None,
+        sizes=base.sizes | spec.sizes,
+        dims=base.dims | spec.dims,
+        blocks=blocks,
+        ties=base.ties | spec.ties,
+        job=base.job | spec.job,
+        stack=spec.stack or base.stack,
+        sharding=spec.sharding or base.sharding,
+    )
+
+
+def _changed(original: BlockSpec, changes: BlockSpec) -> BlockSpec:
+    """Entries are replaced by name. What the original read, and the new block does not, goes."""
+
+    def read(steps: dict[str, str]) -> set[str]:
+        return {name for text in steps.values() for name in re.findall(r"[\w.]+(?![\w.(=])", text.partition("->")[0])}
+
+    forward = original.forward | changes.forward
+    inherited = read(original.forward) - {*changes.forward, *changes.params, *changes.data}
+    while unread := (inherited & set(forward)) - read(forward):
+        forward = {name: text for name, text in forward.items() if name not in unread}
+    gone = inherited - read(forward)
+    return BlockSpec(
+        forward=forward,
+        input=changes.input or original.input,
+        data={name: dims for name, dims in (original.data | changes.data).items() if name not in gone},
+        params={name: dims for name, dims in (original.params | changes.params).items() if name not in gone},
+    )
