@@ -20,7 +20,7 @@ SYSTEM = {
 }
 REMOTE_MEMORY = {"memory-type": "PER_NPU_MEMORY_EXPANSION", "remote-mem-latency": 500, "remote-mem-bw": 50}
 
-_FIELDS = {"is_cpu_op": "bool_val", "pg_name": "string_val", "tensor_size": "uint64_val"}
+_FIELDS = {"is_cpu_op": "bool_val", "pg_name": "string_val", "tensor_size": "uint64_val", "involved_dim": "bool_list"}
 _FIELDS |= dict.fromkeys(("comm_src", "comm_dst", "comm_tag"), "int32_val")
 
 

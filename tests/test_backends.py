@@ -60,6 +60,9 @@ def test_other_backends_validate_clean_but_need_their_own_binary(generate, backe
     assert stg.validate(folder).findings == ()
     with pytest.raises(stg.InputError, match=f"does not model the {backend} backend"):
         stg.simulate(folder)
+    if backend == "ns3":
+        (folder / "ns3_topology.txt").write_text("10 2 8\n8 9\n0 8 1Mbps")
+        assert "cut off" in stg.validate(folder).findings[0].message
     wrong = tmp_path / "AstraSim_Analytical_Congestion_Unaware"
     wrong.touch(0o755)
     assert subprocess.run([folder / "run.sh", wrong], capture_output=True).returncode == 2

@@ -77,6 +77,17 @@ def test_ready_nodes_take_a_slot_in_order_of_id_not_of_the_file(tmp_path):
     assert times(write_bundle(tmp_path, [[long, short, after_short]] * 2)) == [101_000] * 2
 
 
+def test_a_tie_for_a_slot_goes_by_the_order_of_scheduling_and_is_noted(tmp_path):
+    """Rank 0's send is scheduled first, so it ends first: before rank 0's receive, but so does rank 1's receive."""
+    ranks = [
+        [send(other), receive(other), compute(50, [0]), compute(5, [1]), compute(100, [3], is_cpu_op=True)]
+        for other in (1, 0)
+    ]
+    result = stg.simulate(write_bundle(tmp_path, ranks))
+    assert result.ranks[0].finish_ns - result.ranks[1].finish_ns == 50_000
+    assert [finding.code for finding in result.findings if finding.severity == "note"] == ["tie"]
+
+
 @pytest.mark.parametrize(
     ("system", "memory", "named"),
     [

@@ -125,7 +125,7 @@ def _save_timeline(path: Path, trace: Trace, run: Run, chosen: str | None) -> li
     finally:
         with suppress(OSError):
             partial.unlink()
-    return notes
+    return notes if run.finished else [*notes, note("timeline", f"{path} shows the run up to where it stops")]
 
 
 def _is_timeline(path: Path) -> bool:
@@ -151,7 +151,10 @@ def _in_astra_sim(workload: Workload, binary: str, timeout_s: float | None) -> S
         how = f"ran past {timeout_s:g} s" if log.timed_out else "stopped"
         message = "\n".join([f"ASTRA-sim {how} with rank {ranks_text(unfinished, 6)} unfinished", *log.complaints])
         return _result(workload, "astra-sim", [], [error("unfinished", message, unfinished[0]), *findings])
-    # The run is the verdict: what stg expected to stop it is left as a warning.
+    # ASTRA-sim calls a rank finished once nothing is ready, even if nodes in a cycle never ran.
+    if any(finding.code == "dependency-cycle" for finding in findings):
+        return _result(workload, "astra-sim", [], findings)
+    # Otherwise the run is the verdict: what stg expected to stop it is left as a warning.
     findings = [replace(f, severity="warning") if f.severity == "error" else f for f in findings]
     if any(work.on_cpu or work.kind in MEMORY_KINDS for cohort in trace.cohorts for work in cohort.template.works):
         findings.append(note("idle-unknown", "ASTRA-sim's log counts CPU and memory nodes as exposed communication"))

@@ -1,6 +1,6 @@
 """All that stg can tell of a workload: the checks that need no run, then a run, then why it stopped."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,10 +8,11 @@ from stg.astra.node_checks import check_nodes, check_partners
 from stg.astra.rules import COMMUNICATION_SLOT, AstraRules, as_astra_runs_it
 from stg.astra.setting_checks import check_settings, collective_uses, unmodelled_settings
 from stg.astra.workload import Workload
+from stg.errors import listing
 from stg.sim.deadlock import explain_deadlock
 from stg.sim.engine import run_trace
 from stg.sim.run import Run
-from stg.trace.findings import Finding, error, has_errors, node_text, warning
+from stg.trace.findings import Finding, error, has_errors, node_text, note, warning
 from stg.trace.order import topological_order, unordered_pair
 from stg.trace.template import Kind
 from stg.trace.trace import Trace
@@ -45,7 +46,21 @@ def inspect(workload: Workload, need_times: bool) -> Inspection:
     fixed_order, warnings = _check_order(trace, AstraRules(settings, timed=False))
     rules = AstraRules(settings, timed=modelled and (need_times or not fixed_order))
     run = run_trace(trace, rules)
-    findings += warnings + explain_deadlock(trace, run, rules)
+    stops = explain_deadlock(trace, run, rules)
+    if warnings and not modelled:
+        # With the order open, timing decides; and this run's timing was made up.
+        doubt = "\nThat is under nominal timing; ASTRA-sim's may differ."
+        stops = [replace(stop, severity="warning", message=stop.message + doubt) for stop in stops]
+    findings += warnings + stops
+    if unchecked := [name for name in unmodelled if not name.endswith("backend")]:
+        findings.append(note("unmodelled", f"stg does not model {listing(unchecked)}, so may miss faults in that"))
+    if run.tie and modelled and (need_times or warnings):
+        rank, node = run.tie
+        message = (
+            f"on rank {rank}, {node_text(run.timeline(rank).template, node)} and another wanted a slot in the same "
+            "nanosecond. ASTRA-sim may choose the other, which can change the time or even the outcome."
+        )
+        findings.append(note("tie", message))
     if settings.backend != "ns3":
         findings += _ends_at_time_zero(run)
     return Inspection(_worst_first(findings), unmodelled, trace, run)

@@ -76,7 +76,7 @@ def _work_faults(work: Work, settings: Settings) -> Iterator[Finding]:
     elif work.kind is Kind.COMPUTE:
         if system.mode == "roofline" and not work.on_cpu and not (work.flops and work.size_bytes):
             zero = "tensor_size" if work.flops else "num_ops"
-            yield error("roofline-zero", f"has a {zero} of 0 or none, so under the roofline it never ends")
+            yield error("roofline-zero", f"has a {zero} of 0 or none, on which the roofline hangs or skips it")
     elif work.kind in MEMORY_KINDS:
         if settings.memory and settings.memory.kind == "NO_MEMORY_EXPANSION":
             yield error("no-remote-memory", "is a memory node, which ASTRA-sim refuses under NO_MEMORY_EXPANSION")
@@ -95,6 +95,8 @@ def _communication_faults(work: Work) -> Iterator[Finding]:
         yield error("missing-attribute", f"has no whole-number {name}")
     if "pg_name" in work.lacks:
         yield error("missing-attribute", "has a pg_name that is not a whole number in a string")
+    if "involved_dim" in work.lacks:
+        yield error("missing-attribute", "has an involved_dim that is not a list of bools")
     if INT64_SIZE in work.lacks:
         yield warning("older-feeders", "has a comm_size that is not an int64, which older feeders need")
     empty = not work.size_bytes and "comm_size" not in work.lacks

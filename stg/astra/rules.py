@@ -1,6 +1,7 @@
 """ASTRA-sim's timing, as rules for the engine. They reproduce its analytical backend to the nanosecond."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -17,6 +18,7 @@ from stg.trace.trace import Cohort, Group, Trace, make_cohorts, rows_by_key
 COMPUTE_SLOT, COMMUNICATION_SLOT, CPU_SLOT = range(3)
 # The streams of collectives whose group has every rank: one from the group file, and the one that needs no name.
 _WHOLE_CLUSTER, _DEFAULT_GROUP = "whole cluster", "default group"
+_TAGS = 500_000_000  # higher ones wrap around
 _STEP_DELAY_NS = 10
 _NOMINAL_NS = 1000
 _MAX_NS = 2**53
@@ -52,6 +54,7 @@ def as_astra_runs_it(trace: Trace, settings: Settings, first_dimension_only: boo
                 for slot, ids in enumerate(cohort.groups.T)
             }
             template = cohort.template.with_works(changes)
+            template = replace(template, tag=template.tag % _TAGS)
             cohorts += make_cohorts(template, cohort.ranks, columns, dict(enumerate(cohort.peers.T)))
     used = {number for cohort in cohorts for number in cohort.groups.ravel().tolist()}
     return Trace(tuple(cohorts), {number: group for number, group in groups.items() if number in used})

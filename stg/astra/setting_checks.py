@@ -1,6 +1,8 @@
 """Settings that crash ASTRA-sim on this trace, that give a wrong time without a word, or that stg cannot model."""
 
 import json
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,7 +14,8 @@ from stg.astra.node_checks import MEMORY_KINDS
 from stg.astra.settings import DOUBLED_REMARK
 from stg.astra.workload import GROUPS, NETWORK, Workload
 from stg.collective import Collective
-from stg.trace.chakra_reader import ALL_RANKS
+from stg.inputs.documents import read_text
+from stg.trace.chakra_reader import ALL_RANKS, FIRST_DIMENSION
 from stg.trace.findings import Finding, error, node_text, note, warning
 from stg.trace.template import Kind
 from stg.trace.trace import Trace
@@ -51,11 +54,18 @@ def collective_uses(trace: Trace, settings: Settings) -> list[Use]:
 
 def check_settings(workload: Workload, trace: Trace, uses: list[Use]) -> list[Finding]:
     settings = workload.settings
-    findings = [*_absent_files(workload), *_group_path(workload, trace), *_congestion_aware(workload)]
+    findings = [
+        *_absent_files(workload),
+        *_group_path(workload, trace),
+        *_congestion_aware(workload),
+        *_ns3_files(workload),
+    ]
     if settings.system:
         findings += _system_faults(settings.system, settings.network, trace, uses)
         for use in uses:
             findings += _algorithm_faults(settings.system, use)
+            findings += _ring_faults(settings.system, settings.network, use, trace.ranks)
+        findings += _whole_cluster_faults(settings, settings.system, trace)
     if (settings.system or System()).mode != "replay-only":
         findings += _durations(trace, settings)
         if settings.network and settings.backend == "analytical":
@@ -95,7 +105,7 @@ def _system_faults(system: System, network: Network | None, trace: Trace, uses: 
         if network and len(system.values.get(key, [])) > len(network.counts):
             yield error("bad-settings", f"{key} has more entries than the network has dimensions")
     for key in FLAG_KEYS:
-        if system.values.get(key) in (False, "0") and system.flag(key):
+        if system.values.get(key, 0) is False or not isinstance(system.values.get(key, 0), int | float):
             yield warning("flag-is-on", f"{key} is {json.dumps(system.values[key])}, but only a plain 0 turns it off")
     for key in system.values:
         if key not in _KNOWN_KEYS and "custom" not in key:
@@ -108,6 +118,8 @@ def _system_faults(system: System, network: Network | None, trace: Trace, uses: 
             yield error("bad-settings", f"{key} is absent or 0, and ASTRA-sim divides by it")
     if uses and system.number("preferred-dataset-splits") < 1:
         yield error("bad-settings", "preferred-dataset-splits is absent or 0, and ASTRA-sim divides by it")
+    if uses and "scheduling-policy" not in system.values:
+        yield error("bad-settings", "scheduling-policy is absent, so the first collective aborts the run")
     if uses and system.number("active-chunks-per-dimension", 1) < 1:
         yield error("bad-settings", "active-chunks-per-dimension is 0, so no collective can start")
     for key in ("active-chunks-per-dimension", "preferred-dataset-splits"):
@@ -131,13 +143,62 @@ def _algorithm_faults(system: System, use: Use) -> Iterator[Finding]:
         yield warning(
             "several-algorithms", f"{key} has several entries, so every group but the whole cluster runs ring"
         )
-    elif "alvingDoubling" in names[0] and (exchange or use.members & (use.members - 1)):
-        cause = "has no all-to-all" if exchange else f"needs a power of two, not a group of {use.members}"
-        yield error("halving-doubling", f"{key} is {names[0]}, which {cause}")
     if exchange and {"ring", "oneRing"} & set(names):
         yield warning("ring-all-to-all", f"{key} is ring, which on n ranks is n/2 times too slow. Use direct1.")
     if any("irect" in name and not name.endswith("irect1") for name in names):
         yield warning("direct-algorithm", f"{key} is direct, whose messages share no link, so beat the wire")
+
+
+def _ring_faults(system: System, network: Network | None, use: Use, ranks: int) -> Iterator[Finding]:
+    """Algorithms that cannot run on the ranks that they are given."""
+    key, names = ALGORITHM_KEYS[use.collective], system.algorithms(use.collective)
+    whole = use.members == ranks
+    if _is_custom(system, use.collective) or (len(names) > 1 and not whole):
+        return
+    for name, count in zip(names, network.counts if whole and network else [use.members], strict=False):
+        count = use.members if name.startswith("one") else count
+        if "alvingDoubling" in name and use.collective is Collective.ALL_TO_ALL:
+            yield error("halving-doubling", f"{key} has {name}, which has no all-to-all")
+        elif "alvingDoubling" in name and count & (count - 1):
+            yield error("halving-doubling", f"{key} has {name}, which needs a power of two, not {count} ranks")
+        elif name == "doubleBinaryTree" and not whole:
+            yield error("bad-settings", f"{key} is {name}, which runs only on the whole cluster")
+
+
+def _whole_cluster_faults(settings: Settings, system: System, trace: Trace) -> Iterator[Finding]:
+    for cohort in trace.cohorts if system.mode != "replay-only" else ():
+        template = cohort.template
+        first = {int(template.work[node]) for node in template.entries}
+        for number, work in enumerate(template.works):
+            if work.collective is None or work.collective not in ALGORITHM_KEYS or work.slot < 0:
+                continue
+            group = int(cohort.groups[0, work.slot])
+            if group == ALL_RANKS and FIRST_DIMENSION in work.lacks and len(system.algorithms(work.collective)) == 1:
+                yield error(
+                    "bad-settings", "a collective's involved_dim leaves out the only dimension with an algorithm"
+                )
+            instant = system.number("endpoint-delay", 10) < 1 and settings.backend != "ns3"
+            if instant and number in first and len(trace.groups[group].members) == trace.ranks:
+                yield error(
+                    "bad-settings", "endpoint-delay is 0, so a collective of all ranks at time 0 aborts the run"
+                )
+
+
+def _ns3_files(workload: Workload) -> Iterator[Finding]:
+    """ns-3 itself reads on past a missing file, and then crashes without a word."""
+    file, devices = workload.files.get(NETWORK), workload.settings.devices
+    if file is None or workload.settings.backend != "ns3":
+        return
+    named = re.search(r"(?m)^\s*TOPOLOGY_FILE\s+(\S+)", file.text)
+    if named is None:
+        yield error("bad-settings", f"{file.path.name} has no TOPOLOGY_FILE")
+    elif not os.path.isfile(path := workload.folder / named[1]):
+        yield error("bad-settings", f"{file.path.name} names the topology {path}, which does not exist")
+    else:
+        head = re.match(r"\s*(\d+)\s+(\d+)\s+(\d+)\s", text := read_text(path))
+        nodes, switches, links = map(int, head.groups()) if head else (0, 0, 0)
+        if not head or len(text.split()) < 3 + switches + 5 * links or nodes - switches < (devices or 1):
+            yield error("bad-settings", f"{path.name} is cut off, or has fewer hosts than the bundle has ranks")
 
 
 def _durations(trace: Trace, settings: Settings) -> Iterator[Finding]:

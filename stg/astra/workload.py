@@ -11,7 +11,7 @@ from stg.astra import settings as writing
 from stg.astra.backends import BACKENDS, BackendName, backend_named_in
 from stg.astra.config import Settings, SettingsFile, read_settings
 from stg.errors import InputError, listing
-from stg.hardware.placement import lone_pair, place
+from stg.hardware.placement import place
 from stg.hardware.topology import Topology
 from stg.inputs.documents import read_text
 from stg.inputs.rank_ranges import ranks_text
@@ -111,7 +111,9 @@ def _stand_ins(
     timed = any(cohort.template.duration_ns[cohort.template.kind == Kind.COMPUTE].any() for cohort in cohorts)
     computes = any((cohort.template.kind == Kind.COMPUTE).any() for cohort in cohorts)
     roofline_dtype = "bf16" if computes and not timed and topology.device.tflops.bf16 else None
-    placement = place(topology, [ranks]) if ranks > 1 else lone_pair(topology)
+    if ranks == 1:
+        raise InputError("--topology cannot make a network for one rank's trace: ASTRA-sim needs two devices or more")
+    placement = place(topology, [ranks])
     texts = {
         SYSTEM: writing.system_file(topology.device, roofline_dtype),
         NETWORK: writing.network_file(placement, backend),

@@ -29,11 +29,14 @@ def _with_assignments(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def _assignments(option: str, texts: list[str]) -> dict[str, str]:
-    assignments = {}
+    assignments: dict[str, str] = {}
     for text in texts:
         name, equals, value = text.partition("=")
         if not (equals and name.strip() and value.strip()):
             raise InputError(f"--{option} takes {', such as '.join(_ASSIGNMENTS[option])}, not {text!r}")
+        # A later --set may correct an earlier one, but two speeds for one rank are a mistake.
+        if option == "stragglers" and assignments.get(name.strip(), value) != value:
+            raise InputError(f"--{option} gives {name.strip()} both {assignments[name.strip()]} and {value}")
         assignments[name.strip()] = value
     return assignments
 

@@ -42,7 +42,7 @@ def command(
     if as_json:
         show_json(result)
     elif result.time_ns is None:
-        show(*finding_lines(result.findings), f"FAILED: {folder} does not finish")
+        show(*finding_lines(result.findings), f"FAILED: {folder} did not finish")
     else:
         for line in finding_lines(result.findings):
             tell(line)

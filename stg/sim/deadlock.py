@@ -94,6 +94,7 @@ class _Walker:
                         f"{here}, meets rank {member}, {node_text(theirs, entered[count])}, {_work_text(other)}. "
                         "Members must agree on the order, type and size of their collectives."
                     )
+                    self.explained.add((int(self.trace.cohort_of_rank[member]), int(entered[count])))
                     return error("collective-mismatch", message, rank, template.node_id(node))
             elif len(unstarted):
                 return self.blocked(f"{here}, waits for rank {member}", member, int(unstarted[0]))

@@ -7,11 +7,11 @@ then split, and each part goes on from a copy of its state.
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from stg.hashing import mix
+from stg.hashing import Hashes, mix
 from stg.sim.classes import Classes, find_classes, wire
 from stg.sim.run import History, Run
 from stg.trace.order import adjacency
@@ -19,6 +19,11 @@ from stg.trace.template import Ints, Kind, Template, Work, ints
 from stg.trace.trace import Trace
 
 NO_UNIT = -1
+MAX_NODES_RANK_BY_RANK = 5_000_000
+# A collective's last step is scheduled just before it ends, so after whatever else ends in that nanosecond.
+_SCHEDULED_LAST = 2**60
+
+T = TypeVar("T")
 
 
 class Rules(Protocol):
@@ -50,7 +55,11 @@ class Rules(Protocol):
 
 def run_trace(trace: Trace, rules: Rules) -> Run:
     """Every peer and group must be in the trace, and every rank a member of the groups that it uses."""
-    return _Engine(trace, rules).run()
+    run = _Engine(trace, rules).run()
+    if run.tie is None or len(run.histories) == trace.ranks or trace.nodes > MAX_NODES_RANK_BY_RANK:
+        return run
+    # Events of one nanosecond go in the order of their scheduling, which differs between ranks that are alike.
+    return _Engine(trace, rules, marks=mix(np.arange(trace.ranks))).run()
 
 
 _MessageKey = tuple[int, int, int]  # the receiver's peer slot, the tag and the bytes
@@ -87,9 +96,10 @@ class _Actor:
         self.started, self.finished, self.met = _Log(), _Log(), _Log()
         self.remaining: dict[int, int] = {}  # of the nodes for which some dependencies have ended, but not all
         self.queues: dict[int, list[int]] = {}  # by busy unit: the nodes that wait for it
+        self.claims: dict[int, tuple[int, int]] = {}  # by unit: the time and the event of the last claim on it
         self.joined: dict[int, int] = defaultdict(int)  # by group slot: how many collectives it has entered
         self.inside: dict[tuple[int, int], tuple[int, int]] = {}  # by (slot, count): the node, and since when
-        self.inbox: dict[_MessageKey, deque[int]] = {}  # the arrival times of messages not yet asked for
+        self.inbox: dict[_MessageKey, deque[tuple[int, int]]] = {}  # arrival times and orders, not yet asked for
         self.receives: dict[_MessageKey, deque[int]] = {}
         self.channels: list[tuple[_Channel, int]] = []  # by group slot: the channel, and this party in it
         self.peers: list[tuple[int, _Actor, int]] = []  # by peer slot: its rank, its actor, our slot there
@@ -98,6 +108,7 @@ class _Actor:
         twin = _Actor(number, rank, self.program)
         twin.started, twin.finished, twin.met = (_Log(log.seal()) for log in (self.started, self.finished, self.met))
         twin.remaining, twin.joined, twin.inside = self.remaining.copy(), self.joined.copy(), self.inside.copy()
+        twin.claims = self.claims.copy()
         twin.queues = {unit: queue.copy() for unit, queue in self.queues.items()}
         twin.inbox = {key: queue.copy() for key, queue in self.inbox.items()}
         twin.receives = {key: queue.copy() for key, queue in self.receives.items()}
@@ -115,15 +126,17 @@ class _Channel:
 
 
 class _Engine:
-    def __init__(self, trace: Trace, rules: Rules) -> None:
+    def __init__(self, trace: Trace, rules: Rules, marks: Hashes | None = None) -> None:
         self.trace, self.rules, self.wiring = trace, rules, wire(trace)
         graphs = {id(c.template.before): c.template for c in trace.cohorts}  # slowed ranks share their edges
         shared = {key: adjacency(template) for key, template in graphs.items()}
         programs = [_Program(c.template, rules, shared[id(c.template.before)]) for c in trace.cohorts]
-        self.classes = find_classes(trace, self.wiring, rules.separation)
+        self.classes = find_classes(trace, self.wiring, rules.separation, marks)
         self.actors = [_Actor(n, rank, programs[trace.cohort_of_rank[rank]]) for n, rank in _firsts(self.classes)]
         self.events: list[tuple[int, int, int, int]] = []  # time, order of scheduling, actor, node
         self.scheduled = 0
+        self.event = 0  # the one being handled
+        self.tie: tuple[int, int] | None = None
         self.parting: tuple[_Channel, Ints] | None = None  # a collective whose members leave it unalike
         self.connect()
 
@@ -154,12 +167,12 @@ class _Engine:
         histories = (
             History(a.program.template, a.started.seal(), a.finished.seal(), a.met.seal()) for a in self.actors
         )
-        return Run(self.classes.of_rank, tuple(histories))
+        return Run(self.classes.of_rank, tuple(histories), self.tie)
 
     def advance(self) -> None:
         events, actors = self.events, self.actors
         while events and not self.parting:
-            now, _, number, node = heappop(events)
+            now, self.event, number, node = heappop(events)
             actor = actors[number]
             actor.finished.open += node, now
             program, remaining = actor.program, actor.remaining
@@ -172,8 +185,12 @@ class _Engine:
                     ready.append(follower)
             unit = program.nodes[node][0]
             if unit != NO_UNIT and (queue := actor.queues.pop(unit)):
-                ready = sorted([*ready, heappop(queue)])
-                self.release(actor, ready, now)
+                first, claim = heappop(queue), actor.claims[unit]
+                if not (queue or any(program.nodes[other][0] == unit for other in ready)):
+                    del actor.claims[unit]  # one claimant alone has no rival, whenever it came
+                elif claim[0] == now:
+                    self.tie = self.tie or (actor.rank, first)
+                self.release(actor, sorted([*ready, first]), now)
                 for waiting in actor.queues[unit]:
                     heappush(queue, waiting)
                 actor.queues[unit] = queue
@@ -186,7 +203,10 @@ class _Engine:
         for node in nodes:
             unit, work = program.nodes[node]
             if unit != NO_UNIT:
+                claim, actor.claims[unit] = actor.claims.get(unit), (now, self.event)
                 if unit in actor.queues:
+                    if claim and claim[0] == now and claim[1] != self.event:
+                        self.tie = self.tie or (actor.rank, node)
                     heappush(actor.queues[unit], node)
                     continue
                 actor.queues[unit] = []
@@ -203,9 +223,9 @@ class _Engine:
             else:
                 self.receive(actor, node, work, now)
 
-    def end(self, actor: _Actor, node: int, time_ns: int) -> None:
-        self.scheduled += 1
-        heappush(self.events, (time_ns, self.scheduled, actor.number, node))
+    def end(self, actor: _Actor, node: int, time_ns: int, delay: int = 0) -> None:
+        self.scheduled += 2  # which leaves room for a receive right after its send
+        heappush(self.events, (time_ns, self.scheduled + delay, actor.number, node))
 
     def send(self, actor: _Actor, node: int, work: Work, now: int) -> None:
         """A send ends when its message arrives, whether or not the receive was posted."""
@@ -216,16 +236,19 @@ class _Engine:
         if key in peer.receives:
             receive = _take(peer.receives, key)
             peer.met.open += receive, now
-            self.end(peer, receive, arrival)
+            heappush(self.events, (arrival, self.scheduled + 1, peer.number, receive))
         else:
-            peer.inbox.setdefault(key, deque()).append(arrival)
+            peer.inbox.setdefault(key, deque()).append((arrival, self.scheduled + 1))
 
     def receive(self, actor: _Actor, node: int, work: Work, now: int) -> None:
         key = (work.slot, int(actor.program.template.tag[node]), work.size_bytes)
         if key in actor.inbox:
-            arrival = _take(actor.inbox, key)
+            arrival, order = _take(actor.inbox, key)
             actor.met.open += node, now
-            self.end(actor, node, max(now, arrival))
+            if (arrival, order) > (now, self.event):
+                heappush(self.events, (arrival, order, actor.number, node))
+            else:
+                self.end(actor, node, now, _SCHEDULED_LAST * (self.event > _SCHEDULED_LAST))
         else:
             actor.receives.setdefault(key, deque()).append(node)
 
@@ -262,7 +285,7 @@ class _Engine:
         for (other, other_slot), (node, _), end in zip(parties, entries, ends, strict=True):
             del other.inside[other_slot, count]
             other.met.open += node, last
-            self.end(other, node, last + end)
+            self.end(other, node, last + end, _SCHEDULED_LAST)
 
     def split(self, channel: _Channel, taken: Ints) -> None:
         """Tell ranks apart by when they leave this collective, in every group of its class."""
@@ -290,7 +313,7 @@ def _firsts(classes: Classes) -> list[tuple[int, int]]:
     return list(enumerate(np.unique(classes.of_rank, return_index=True)[1].tolist()))
 
 
-def _take(queues: dict[_MessageKey, deque[int]], key: _MessageKey) -> int:
+def _take(queues: dict[_MessageKey, deque[T]], key: _MessageKey) -> T:
     item = queues[key].popleft()
     if not queues[key]:
         del queues[key]

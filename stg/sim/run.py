@@ -50,6 +50,7 @@ class History:
 class Run:
     class_of_rank: Ints
     histories: tuple[History, ...]  # one for each class
+    tie: tuple[int, int] | None  # the first rank and node whose turn on a unit hung on the order within a nanosecond
 
     @cached_property
     def time_ns(self) -> int:

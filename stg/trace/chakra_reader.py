@@ -18,12 +18,13 @@ from stg.trace.template import Ints, Kind, Template, Work, ints
 ALL_RANKS = 0  # the group of a collective that names none
 OWN_RANK = "own rank"  # in `Work.lacks`: a send whose source, or a receive whose target, is another rank
 INT64_SIZE = "int64 comm_size"  # in `Work.lacks`: the size is there, in a type that older feeders ignore
+FIRST_DIMENSION = "first dimension"  # in `Work.lacks`: `involved_dim` leaves it out
 
 _NODES_PER_PARSE = 4096
 _MAX_MICROS = 2**62 // 1000
 _WANTED = frozenset(
     {"is_cpu_op", "num_ops", "tensor_size", "op_class", "inputs", "outputs", "pg_name"}
-    | {"comm_type", "comm_size", "comm_src", "comm_dst", "comm_tag"}
+    | {"comm_type", "comm_size", "comm_src", "comm_dst", "comm_tag", "involved_dim"}
 )
 
 
@@ -228,6 +229,14 @@ class _Describer:
         elif kind is Kind.COLLECTIVE:
             size_bytes, code = number("comm_size"), number("comm_type")
             collective = Collective(code) if code <= max(Collective) and "comm_type" not in lacks else None
+            if mask := values.get("involved_dim"):
+                lacks |= (
+                    {"involved_dim"}
+                    if mask.kind != "bool_list"
+                    else {FIRST_DIMENSION}
+                    if not any(mask.value.values[:1])
+                    else set()
+                )
             name = values["pg_name"].value if "pg_name" in values else ""
             if isinstance(name, str) and re.fullmatch(r"[0-9]{0,9}", name):
                 slot = self.groups.setdefault(int(name or ALL_RANKS), len(self.groups))

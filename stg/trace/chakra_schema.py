@@ -34,9 +34,12 @@ def _message_classes() -> dict[str, Any]:
                 field.type, field.type_name = _Field.TYPE_MESSAGE, f".stg.{base}"
         return message
 
+    declare("BoolList", ("values", 1, "bool[]"))
     declare("StringList", ("values", 1, "string[]"))
     scalars = [(f"{kind}_val", 3 + 2 * n, kind) for n, kind in enumerate(_VALUE_TYPES)]
-    attribute = declare("Attribute", ("name", 1, "string"), *scalars, ("string_list", 30, "StringList"))
+    attribute = declare(
+        "Attribute", ("name", 1, "string"), *scalars, ("bool_list", 28, "BoolList"), ("string_list", 30, "StringList")
+    )
     attribute.oneof_decl.add(name="value")
     for field in attribute.field[1:]:
         field.oneof_index = 0
