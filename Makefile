@@ -3,13 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 
-.PHONY: demo test lint test-wheel clean
+.PHONY: demo test test-torch lint test-wheel clean
 
 demo: $(VENV)/.stg
 	$(BIN)/stg generate --model llama3-70b --gpus 72
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest
+
+test-torch: $(VENV)/.torch
+	$(BIN)/python -m pytest -m torch
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -35,6 +38,10 @@ $(VENV)/.stg: pyproject.toml
 $(VENV)/.test: $(VENV)/.stg
 	$(PIP) install --editable '.[test]'
 	$(PIP) install --no-deps mlc-chakra==1.0.0
+	touch $@
+
+$(VENV)/.torch: $(VENV)/.test
+	$(PIP) install torch==2.13.0
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.stg

@@ -6,3 +6,4 @@ fuse_projections: true
 overlap_grad_reduce: true
 bucket_elements: 40_000_000
 bucket_elements_per_rank: 1_000_000
+selective: attention

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stg.api.listing import presets
     from stg.api.simulating import RankTime, Simulation, simulate
     from stg.api.validating import Finding, Validation, validate
+    from stg.api.verifying import Verification, verify
 
 __all__ = [
     "Bundle",
@@ -32,6 +33,7 @@ __all__ = [
     "RankTime",
     "Simulation",
     "Validation",
+    "Verification",
     "__version__",
     "check",
     "estimate",
@@ -40,6 +42,7 @@ __all__ = [
     "presets",
     "simulate",
     "validate",
+    "verify",
 ]
 
 # Imported on first use, so that `stg --help` does not wait for numpy.
@@ -49,6 +52,7 @@ _MODULES = {
     "checking": ("check",),
     "simulating": ("RankTime", "Simulation", "simulate"),
     "validating": ("Finding", "Validation", "validate"),
+    "verifying": ("Verification", "verify"),
     "generating": ("Bundle", "generate"),
     "listing": ("presets",),
 }

@@ -130,3 +130,49 @@ def damage(folder, seed):
             finishes = "roofline" not in (folder / "system.json").read_text()
     write_trace(path, nodes)
     return f"{harm}: {path.name}, {victim.name}", finishes
+
+
+MODELS = ("llama3-8b", "gpt2", "mixtral-8x7b", "deepseek-v3", "gemma2-27b", "qwen3-30b-a3b", "gpt-oss-120b")
+_WINDOWED = ("gemma2-27b", "gpt-oss-120b")
+_SPARSE = ("mixtral-8x7b", "deepseek-v3", "qwen3-30b-a3b", "gpt-oss-120b")
+
+
+def random_plan(seed, most_gpus=16):
+    """A legal job over every family and strategy, at reduced depth."""
+    chance, model = random.Random(seed), MODELS[seed % len(MODELS)]
+    while True:
+        tp, cp, pp, dp = (chance.choice(sizes) for sizes in ((1, 2), (1, 1, 2, 3), (1, 1, 2, 2, 3), (1, 2, 2, 4)))
+        if 1 < tp * cp * pp * dp <= most_gpus:
+            break
+    schedule = chance.choice(("gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipev")) if pp > 1 else "1f1b"
+    vpp = 2 if schedule in ("interleaved", "zbv", "dualpipev") else 1
+    modes = ["all-gather", *["ring"] * 2 * (model not in _WINDOWED), *["all-to-all"] * (cp < 3)]
+    job = {
+        "model": model,
+        "topology": "dgx-h100",
+        "gpus": tp * cp * pp * dp,
+        "tp": tp,
+        "cp": cp,
+        "pp": pp,
+        "vpp": vpp,
+        "cp_mode": chance.choice(modes),
+        "schedule": schedule,
+        "zero": chance.choice((0, 1, 1, 2, 3, 3)),
+        "recompute": chance.choice(("none", "none", "selective", "full")),
+        "sequence_parallel": model in _SPARSE or chance.random() < 0.7,
+        "dtype": chance.choice(("bf16", "bf16", "fp8")),
+        "offload_optimizer": chance.random() < 0.2,
+        "seq_len": 6144,
+        "global_batch": dp * (2 * pp if vpp > 1 else chance.randint(1, 3)),
+        "seed": seed,
+        "set": {"layers": max(pp * vpp + chance.randint(0, 1), 2), "topology.scale_up.size": chance.choice((2, 4, 8))},
+    }
+    job["set"] |= {"tied": chance.random() < 0.4} | ({"dense_layers": 1} if model == "deepseek-v3" else {})
+    if model in _SPARSE:
+        job["etp"] = chance.choice([n for n in (1, 1, 2) if tp * cp * dp % n == 0])
+        job["ep"] = chance.choice([n for n in (1, 2, 2, 4, 4) if tp * cp * dp % (n * job["etp"]) == 0])
+    elif job["zero"] == 3 and chance.random() < 0.5:
+        job["shard_group"] = chance.choice([n for n in (1, 2, 3, 4) if cp * dp % n == 0])
+    elif chance.random() < 0.3:
+        job["rank_order"] = chance.choice(("tp-cp-ep-pp-dp", "pp-dp-cp-tp", "cp-tp-dp-pp"))
+    return job

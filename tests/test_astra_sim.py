@@ -5,7 +5,7 @@ import re
 
 import pytest
 from jobs import SPREAD
-from random_cases import write_random_bundle
+from random_cases import random_plan, write_random_bundle
 from support import ASTRA_SIM, FREE_COMPUTE, astra_sim_finishes, needs_astra_sim, read_nodes, tiny
 
 import stg
@@ -24,6 +24,14 @@ def test_every_rank_finishes_when_stgs_engine_says(generate, name, compute):
     finishes = astra_sim_finishes(folder)
     assert finishes == [rank.finish_ns for rank in stg.simulate(folder).ranks]
     assert len(finishes) == max(SPREAD[name]["gpus"], 2)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_family_and_strategy_finishes_and_validates(generate, seed):
+    extras = [{}, {"compute": "roofline"}, {"track_memory": True}, {"jitter": 0.2}][seed % 4]
+    folder = generate(**random_plan(seed, most_gpus=8) | extras)
+    assert [finding for finding in stg.validate(folder).findings if finding.severity == "error"] == []
+    assert astra_sim_finishes(folder) == [rank.finish_ns for rank in stg.simulate(folder).ranks]
 
 
 def test_the_headline_bundle_finishes_near_its_estimate(tmp_path):

@@ -126,7 +126,14 @@ def test_ranks_are_in_megatrons_order(generate):
     assert members(folder, named(nodes, "bucket0.gradients.all_reduce")) == [7, 9, 11]
     assert members(folder, named(nodes, "gradient_norm.all_reduce")) == [2, 3, 8, 9]
     assert {node["comm_dst"] for node in nodes if node.kind == "SEND"} == {3}
-    assert read_json(folder, "manifest.json")["ranks"][9] == {"rank": 9, "tp": 1, "dp": 1, "pp": 1, "domain": 0}
+    assert read_json(folder, "manifest.json")["ranks"][9] == {
+        "rank": 9,
+        "tp": 1,
+        "cp": 0,
+        "dp": 1,
+        "pp": 1,
+        "domain": 0,
+    }
 
 
 def test_no_group_is_of_one_or_listed_twice(generate):

@@ -22,6 +22,20 @@ PARAMETERS = {
     "qwen2.5-72b": 72_706_203_648,
     "qwen3-32b": 32_762_123_264,
     "gemma2-27b": 27_227_128_320,
+    "mixtral-8x7b": 46_702_792_704,
+    "mixtral-8x22b": 140_620_634_112,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-235b-a22b": 235_093_634_560,
+    "deepseek-v3": 671_026_404_352,
+    "gpt-oss-120b": 116_829_156_672,
+}
+ACTIVE_PARAMETERS = {
+    "mixtral-8x7b": 12_879_925_248,
+    "mixtral-8x22b": 39_152_031_744,
+    "qwen3-30b-a3b": 3_353_032_704,
+    "qwen3-235b-a22b": 22_190_763_520,
+    "deepseek-v3": 37_552_282_624,
+    "gpt-oss-120b": 5_711_982_912,
 }
 # Of one training sequence: products with a weight, and attention with no mask.
 FLOPS = {
@@ -48,7 +62,9 @@ def parameters_of(model, **job):
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_parameter_counts(name):
-    assert parameters_of(name) == PARAMETERS[name]
+    estimate = stg.estimate(model=name, gpus=1, dp=1)
+    assert estimate.parameters == PARAMETERS[name]
+    assert estimate.active_parameters == (PARAMETERS | ACTIVE_PARAMETERS)[name]
 
 
 @needs_shared

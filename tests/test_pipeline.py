@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 from jobs import SPREAD
+from random_cases import random_plan
 from support import HIDDEN_STATE_BYTES, read_all, tiny
 
 import stg
@@ -62,7 +63,7 @@ def test_the_bubble_is_the_published_share(plan, idle):
 
 def test_orders_written_out_by_hand():
     def spelled(*arguments):
-        return " ".join(f"{'F' if p.forward else 'B'}{p.microbatch}s{p.stage}" for p in schedule(*arguments))
+        return " ".join(f"{p.kind[0].upper()}{p.microbatch}s{p.stage}" for p in schedule(*arguments))
 
     assert spelled("gpipe", 1, 2, 1, 3) == "F0s1 F1s1 F2s1 B0s1 B1s1 B2s1"
     assert spelled("1f1b", 0, 2, 1, 3) == "F0s0 F1s0 B0s0 F2s0 B1s0 B2s0"
@@ -95,10 +96,10 @@ def test_no_split_has_a_lighter_heaviest_stage():
         assert heaviest(cuts) == min(map(heaviest, every))
 
 
-@pytest.mark.parametrize("name", SPREAD)
-def test_the_estimate_is_the_time_of_the_whole_trace(name):
+@pytest.mark.parametrize("job", [*SPREAD.values(), *map(random_plan, range(30))], ids=[*SPREAD, *map(str, range(30))])
+def test_the_estimate_is_the_time_of_the_whole_trace(job):
     """The estimate runs an outline, with each pass as one node."""
-    prediction = plan_job(None, SPREAD[name]).prediction
+    prediction = plan_job(None, job).prediction
     run = run_trace(prediction.trace(), StreamRules())
     assert run.finished and run.time_ns == prediction.time.total_ns
     assert min(vars(prediction.even_time).values()) >= 0

@@ -216,5 +216,5 @@ def test_check_says_what_it_finds(simulator):
     found = simulator("")
     variables = {"ASTRA_SIM": str(found), "ASTRA_SIM_NS3": "/nowhere", "ASTRA_SIM_CONGESTION_AWARE": "", "PATH": ""}
     tools = json.loads(run_stg("check", "--json", env=os.environ | variables).stdout)["tools"]
-    assert [tool["path"] for tool in tools] == [str(found), None, None]
+    assert [tool["path"] for tool in tools[:3]] == [str(found), None, None]
     assert "not a program" in tools[2]["remark"]

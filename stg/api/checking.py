@@ -1,6 +1,7 @@
 """`stg.check`."""
 
 import os
+from importlib.util import find_spec
 from typing import Any
 
 from stg.astra.backends import BACKENDS, Backend, BackendName, backend_named_in
@@ -9,7 +10,17 @@ from stg.astra.runner import find_binary
 
 def check() -> list[dict[str, Any]]:
     """The optional tools that stg can use: each one's `name`, its `path` or None, and a `remark`."""
-    return [_simulator(name, backend) for name, backend in BACKENDS.items()]
+    simulators = [_simulator(name, backend) for name, backend in BACKENDS.items()]
+    return [
+        *simulators,
+        _library("torch", "the `torch` extra, for stg verify"),
+        _library("huggingface_hub", "the `hub` extra, for hub ids"),
+    ]
+
+
+def _library(name: str, remark: str) -> dict[str, Any]:
+    spec = find_spec(name)
+    return {"name": name, "path": os.path.dirname(spec.origin) if spec and spec.origin else None, "remark": remark}
 
 
 def _simulator(name: BackendName, backend: Backend) -> dict[str, Any]:

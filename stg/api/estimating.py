@@ -1,8 +1,11 @@
 """`stg.estimate`."""
 
+import dataclasses
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from stg.api import PathName
 from stg.errors import InputError, listing
@@ -10,6 +13,7 @@ from stg.hardware.placement import place
 from stg.search.planner import MEMORY_HEADROOM, Choice, choose
 from stg.synth.request import read_request
 from stg.synth.setup import Setup
+from stg.synth.strategy import make_mesh
 from stg.units import counted, memory_text
 
 
@@ -54,10 +58,12 @@ def summarise(choice: Choice) -> Estimate:
             f"this plan needs {memory_text(memory.peak_bytes)} a GPU, but the {device.name} has "
             f"{memory_text(device.memory_bytes)}, so it would not run on the real machine"
         )
+    if setup.strategy.schedule == "dualpipev" and setup.strategy.ep > 1:
+        warnings.append("dualpipev's paired passes run one after the other here, so they hide no all-to-all")
     return Estimate(
         job=setup.job_document(),
         parameters=setup.model.parameter_count,
-        active_parameters=setup.model.parameter_count,
+        active_parameters=setup.model.active_parameter_count,
         step_time_s=prediction.time.total_ns / 1e9,
         tokens_per_s_per_gpu=prediction.tokens_per_s_per_gpu,
         mfu=prediction.mfu,
@@ -96,10 +102,15 @@ def _placement_text(setup: Setup) -> str:
 def _fuller_counts(setup: Setup, capacity: int) -> list[int]:
     """The nearest counts below and above at which the same tp and pp fill three quarters of each domain."""
     strategy = setup.strategy
+    replica = strategy.tp * strategy.cp * strategy.pp
 
     def fills(dp: int) -> bool:
+        if dp * replica % (strategy.ep * strategy.etp * strategy.pp):
+            return False
         try:
-            placement = place(setup.request.topology, [strategy.tp, dp, strategy.pp])
+            job = replace(setup.request.job, gpus=dp * replica)
+            mesh = make_mesh(job, dataclasses.replace(strategy, dp=dp), bool(setup.model.top_k))
+            placement = place(setup.request.topology, job.gpus, mesh.bounds)
         except InputError:
             return False
         return placement.gpus_per_domain >= 0.75 * capacity
@@ -107,4 +118,4 @@ def _fuller_counts(setup: Setup, capacity: int) -> list[int]:
     reach = min(capacity, 256)
     sides = (range(strategy.dp - 1, max(strategy.dp - reach, 0), -1), range(strategy.dp + 1, strategy.dp + reach))
     found = (next(filter(fills, side), None) for side in sides)
-    return [dp * strategy.tp * strategy.pp for dp in found if dp]
+    return [dp * replica for dp in found if dp]

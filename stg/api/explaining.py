@@ -7,17 +7,17 @@ from typing import Any
 
 from stg.api import PathName
 from stg.api.estimating import plan_job
-from stg.model.graph import BATCH
-from stg.model.ops import elements, flops
+from stg.model.graph import BATCH, SLOTS
+from stg.model.ops import elements
 from stg.model.sizes import Number, symbol
 from stg.parallel.layout import Layout
-from stg.parallel.shard import Compute, Step, Value
-from stg.synth.pieces import value_bytes, value_dtype
+from stg.parallel.steps import Compute, Shift, Step, Value
 from stg.synth.prediction import Prediction
 from stg.synth.setup import Setup
 from stg.synth.step import step_trace
+from stg.synth.widths import Widths
 from stg.trace.template import Kind
-from stg.units import ELEMENT_BYTES
+from stg.units import bytes_of
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,16 @@ def explain(config: PathName | None = None, **options: object) -> Explanation:
         job=setup.job_document(),
         dims=[_dim(setup, dim) for dim in setup.dims],
         stages=[
-            {"stage": number, "pipeline_rank": number % setup.strategy.pp, "layers": [layer.name for layer in stage]}
+            {"stage": number, "pipeline_rank": setup.rank_of_stage(number), "layers": [layer.name for layer in stage]}
             for number, stage in enumerate(setup.stages)
         ],
         blocks=[
             {
                 "name": str(block.name),
                 "count": counts[block],
-                "parameters": [_value(setup, value) for value in lowered.sharded.parameters.values()],
-                "forward": [_step(setup, step) for step in lowered.sharded.forward.steps],
-                "backward": [_step(setup, step) for step in lowered.sharded.backward.steps],
+                "parameters": [_value(lowered.widths, value) for value in lowered.sharded.parameters.values()],
+                "forward": [_step(lowered.widths, step) for step in lowered.sharded.forward.steps],
+                "backward": [_step(lowered.widths, step) for step in lowered.sharded.backward.steps],
             }
             for block, lowered in prediction.blocks.items()
         ],
@@ -59,13 +59,14 @@ def explain(config: PathName | None = None, **options: object) -> Explanation:
 
 def _dim(setup: Setup, dim: str) -> dict[str, Any]:
     model = setup.model
-    formula = symbol("micro_batch") * symbol("dp") if dim == BATCH else model.dim_formulas[dim].formula()
+    given = {BATCH: "dp*micro_batch", SLOTS: "B*S*top_k/experts, rounded up on each rank, times any capacity factor"}
+    formula = given.get(dim) or model.dim_formulas[dim].formula()
     return {
         "dim": dim,
         "formula": str(formula),
         "size": setup.dims[dim],
-        "padded_from": model.dims[dim] if dim != BATCH and setup.dims[dim] != model.dims[dim] else None,
-        "axes": list(dict(setup.plan.wishes).get(dim, ())),
+        "padded_from": model.dims[dim] if dim not in given and setup.dims[dim] != model.dims[dim] else None,
+        "axes": list(dict((*setup.plan.wishes, *setup.plan.expert_wishes)).get(dim, ())),
     }
 
 
@@ -76,41 +77,43 @@ def _local_formula(dim: str, layout: Layout) -> Number:
     return size
 
 
-def _value(setup: Setup, value: Value) -> dict[str, Any]:
+def _value(widths: Widths, value: Value) -> dict[str, Any]:
     return {
         "name": value.tensor.name,
         "layout": value.layout.spell(value.tensor),
-        "shape": [setup.local_size(dim, value.layout) for dim in value.tensor.dims],
-        "dtype": value_dtype(setup, value),
-        "bytes": value_bytes(setup, value),
+        "shape": [widths.setup.local_size(dim, value.layout) for dim in value.tensor.dims],
+        "dtype": widths.dtype(value),
+        "bytes": widths.bytes(value),
     }
 
 
-def _step(setup: Setup, step: Step) -> dict[str, Any]:
+def _step(widths: Widths, step: Step) -> dict[str, Any]:
     ends = {
-        "inputs": [_value(setup, value) for value in step.inputs],
-        "outputs": [_value(setup, value) for value in step.outputs],
+        "inputs": [_value(widths, value) for value in step.inputs],
+        "outputs": [_value(widths, value) for value in step.outputs],
     }
     if isinstance(step, Compute):
+        formula = step.flops(_local_formula, lambda count: count / symbol("cp"))
         return {
             "name": step.op.name,
             "op": step.op.kind,
             **ends,
-            "flops": flops(step.op, partial(setup.local_size, layout=step.layout)),
-            "formula": str(flops(step.op, partial(_local_formula, layout=step.layout))),
+            "flops": widths.setup.flops(step),
+            "formula": str(formula),
         }
-    source = step.source
-    if step.collective is None:
-        return {"name": source.tensor.name, "op": "slice", "axis": step.axis, **ends}
-    count = elements(source.tensor.dims, partial(_local_formula, layout=source.layout))
-    return {
-        "name": source.tensor.name,
-        "op": step.collective.label,
-        "axis": step.axis,
-        **ends,
-        "bytes": value_bytes(setup, source),
-        "formula": str(count * ELEMENT_BYTES[value_dtype(setup, source)]),
-    }
+    if isinstance(step, Shift):
+        head = {"name": step.name, "op": "shift", "axis": "cp"}
+    elif step.collective is None:
+        return {"name": step.source.tensor.name, "op": "slice", "axis": step.axis, **ends}
+    else:
+        head = {"name": step.source.tensor.name, "op": step.collective.label, "axis": step.axis}
+    formula = sum(
+        elements(value.tensor.dims, partial(_local_formula, layout=value.layout))
+        * bytes_of(32, widths.dtype(value, step))
+        / 32
+        for value in step.inputs
+    )
+    return {**head, **ends, "bytes": sum(widths.bytes(value, step) for value in step.inputs), "formula": str(formula)}
 
 
 def _per_step(prediction: Prediction) -> list[dict[str, Any]]:
@@ -125,7 +128,7 @@ def _per_step(prediction: Prediction) -> list[dict[str, Any]]:
             if work.kind in (Kind.COLLECTIVE, Kind.SEND):
                 name, _, op = work.name.rpartition(".")
                 members = 2 if work.kind is Kind.SEND else len(outline.groups[cohort.groups[0, work.slot]].members)
-                group = "pp" if work.kind is Kind.SEND else work.stream
+                group = "pp" if work.kind is Kind.SEND else work.stream.partition(".")[0]
                 row = {"pipeline_rank": rank, "name": name, "op": op, "group": group, "members": members}
                 row = rows.setdefault((rank, work.name), row | {"count": 0, "bytes": 0})
                 row["count"] += count

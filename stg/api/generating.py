@@ -10,6 +10,7 @@ from stg.api.estimating import Estimate, plan_job, summarise
 from stg.bundle.contents import Contents
 from stg.bundle.folder import check_target
 from stg.errors import InputError
+from stg.parallel.steps import Shift
 from stg.synth.setup import Setup
 from stg.trace.template import Kind
 from stg.trace.trace import Progress
@@ -92,6 +93,7 @@ def _crossing(setup: Setup, contents: Contents) -> tuple[str, ...]:
     per_domain = setup.placement.gpus_per_domain
     for cohort in contents.trace.cohorts:
         leaves = (cohort.peers // per_domain != cohort.ranks[:, None] // per_domain).any(axis=0)
-        if any(work.kind is Kind.SEND and leaves[work.slot] for work in cohort.template.works):
-            crossing.insert(0, "pipeline messages")
+        for work in cohort.template.works:
+            if work.kind is Kind.SEND and leaves[work.slot]:
+                crossing.insert(0, "context-parallel ring" if isinstance(work.meaning, Shift) else "pipeline messages")
     return tuple(dict.fromkeys(crossing))

@@ -10,8 +10,9 @@ from stg.astra.relays import relay_messages
 from stg.astra.tiers import split_by_tier
 from stg.hardware.placement import Placement, lone_pair
 from stg.hardware.topology import Device, Topology
+from stg.trace.builder import TemplateBuilder
 from stg.trace.template import Kind, Template, Work, ints, single
-from stg.trace.trace import Trace, make_cohorts
+from stg.trace.trace import Cohort, Trace, make_cohorts
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,28 @@ def export(
         templates = [_with_lasting_start(template, topology.device) for template in templates]
     cohorts = (replace(cohort, template=new) for cohort, new in zip(trace.cohorts, templates, strict=True))
     trace = Trace(tuple(cohorts), trace.groups)
-    # ns-3 routes a message over real links, so it needs no relay.
-    return Export(relay_messages(trace, placement) if tiered and backend != "ns3" else trace, placement)
+    if tiered and backend != "ns3":  # ns-3 routes a message over real links, so it needs no relay
+        trace = relay_messages(trace, placement)
+    return Export(Trace(tuple(map(_with_quiet_end, trace.cohorts)), trace.groups), placement)
+
+
+def _with_quiet_end(cohort: Cohort) -> Cohort:
+    """ASTRA-sim aborts if a rank that has memory nodes ends in a send or a receive."""
+    template = cohort.template
+    if not any(work.kind is Kind.MEMORY_LOAD for work in template.works):
+        return cohort
+    builder = TemplateBuilder()
+    builder.add(_idle("end"), builder.add(template))
+    return replace(cohort, template=builder.build())
+
+
+def _idle(name: str) -> Template:
+    return single(Work(name, Kind.COMPUTE, "compute", size_bytes=1, flops=1, op_class="idle"), 1000)
 
 
 def _with_idle_rank(trace: Trace) -> Trace:
     """ASTRA-sim crashes on a network of one device, on a file with no node, and on a node with no work."""
-    idle = single(Work("idle", Kind.COMPUTE, "compute", size_bytes=1, flops=1, op_class="idle"), 1000)
-    return Trace((*trace.cohorts, *make_cohorts(idle, ints([1]), {}, {})), trace.groups)
+    return Trace((*trace.cohorts, *make_cohorts(_idle("idle"), ints([1]), {}, {})), trace.groups)
 
 
 def _in_fixed_order(template: Template) -> Template:
@@ -54,7 +69,7 @@ def _in_fixed_order(template: Template) -> Template:
 
     Left open, two members of a group could each take the slot for a different collective, and wait for ever.
     """
-    holders = np.flatnonzero((template.kind == Kind.COLLECTIVE) | (template.kind == Kind.SEND))
+    holders = np.flatnonzero((template.kind != Kind.COMPUTE) & (template.kind != Kind.RECV))
     return template.with_edges(holders[:-1], holders[1:])
 
 

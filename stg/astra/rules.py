@@ -78,6 +78,9 @@ class AstraRules:
     def is_local(self, work: Work) -> bool:
         return work.slot < 0
 
+    def communicator(self, work: Work) -> str:
+        return ""
+
     def counts_all_groups(self, work: Work) -> bool:
         return work.stream == _DEFAULT_GROUP  # its messages are tagged from the rank's count of all collectives
 

@@ -10,6 +10,7 @@ from stg.errors import InputError, listing
 from stg.hardware.placement import Placement
 from stg.hardware.topology import Device
 from stg.trace.trace import Trace
+from stg.units import rate_name
 
 _SHAPES = {"switch": "Switch", "ring": "Ring", "mesh": "FullyConnected"}
 # Without the roofline, `local-mem-bw` only adds time to each reducing step. The measured bandwidths in the
@@ -47,7 +48,7 @@ def system_file(device: Device, roofline_dtype: str | None, track_memory: bool =
         "all-to-all-implementation": ["direct1"],
     }
     if roofline_dtype:
-        settings |= {"roofline-enabled": 1, "peak-perf": getattr(device.tflops, roofline_dtype)}
+        settings |= {"roofline-enabled": 1, "peak-perf": getattr(device.tflops, rate_name(roofline_dtype))}
     if track_memory:
         settings |= {"track-local-mem": 1, "local-mem-trace-filename": "log/memory"}
     return json.dumps(settings, indent=1) + "\n"
@@ -90,7 +91,10 @@ def _decimal(value: float) -> str:
     return f"{value:.{6 if value >= 1 else 18}f}".rstrip("0").rstrip(".")
 
 
-def remote_memory_file() -> str:
+def remote_memory_file(offloading: Device | None = None) -> str:
+    if offloading:
+        link = {"remote-mem-latency": round(offloading.host_latency * 1e3), "remote-mem-bw": offloading.host_bandwidth}
+        return json.dumps({"memory-type": "PER_NPU_MEMORY_EXPANSION"} | link) + "\n"
     return json.dumps({"memory-type": "NO_MEMORY_EXPANSION"}) + "\n"
 
 

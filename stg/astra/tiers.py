@@ -124,7 +124,9 @@ class _Splitter:
         rounds += [(f"step{n}", size_bytes) for n in range(work.collective.ring_steps(span.members))]
         return [
             (
-                Work(f"{work.name}.{label}.{kind.name.lower()}", kind, work.stream, size, slot=slot),
+                Work(
+                    f"{work.name}.{label}.{kind.name.lower()}", kind, work.stream, size, slot=slot, meaning=work.meaning
+                ),
                 message_ns(self.placement, span, size),
             )
             for label, size in rounds

@@ -113,7 +113,7 @@ def _stand_ins(
     roofline_dtype = "bf16" if computes and not timed and topology.device.tflops.bf16 else None
     if ranks == 1:
         raise InputError("--topology cannot make a network for one rank's trace: ASTRA-sim needs two devices or more")
-    placement = place(topology, [ranks])
+    placement = place(topology, ranks)
     texts = {
         SYSTEM: writing.system_file(topology.device, roofline_dtype),
         NETWORK: writing.network_file(placement, backend),

@@ -26,7 +26,7 @@ class Contents:
             "comm_groups.json": settings.groups_file(self.trace),
             "system.json": settings.system_file(topology.device, roofline_dtype, job.track_memory),
             **settings.network_files(job.backend, self.trace, exported.placement, tiered),
-            "remote_memory.json": settings.remote_memory_file(),
+            "remote_memory.json": settings.remote_memory_file(topology.device if job.offload_optimizer else None),
             "run.sh": settings.run_script(self.trace.ranks, job.backend),
         }
         self.small_files = {name: text.encode() for name, text in texts.items()}

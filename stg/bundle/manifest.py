@@ -9,6 +9,7 @@ from stg.astra.export import Export
 from stg.astra.tiers import varying_dimensions
 from stg.bundle.folder import GENERATOR
 from stg.inputs.checked import to_document
+from stg.parallel.mesh import DENSE_AXES, EXPERT_AXES
 from stg.synth.prediction import Prediction
 from stg.version import __version__
 
@@ -36,7 +37,8 @@ def manifest_file(prediction: Prediction, exported: Export, groups: dict[str, di
     setup = prediction.setup
     mesh, per_domain = setup.mesh, setup.placement.gpus_per_domain
     ranks = np.arange(mesh.ranks)
-    columns = {"rank": ranks} | {axis: mesh.coordinate(axis, ranks) for axis in mesh.names}
+    experts = EXPERT_AXES if setup.model.top_k else ()
+    columns = {"rank": ranks} | {axis: mesh.coordinate(axis, ranks) for axis in (*DENSE_AXES, *experts)}
     columns["domain"] = ranks // per_domain
     rows = [dict(zip(columns, row, strict=True)) for row in np.column_stack(list(columns.values())).tolist()]
     document = {
@@ -46,7 +48,7 @@ def manifest_file(prediction: Prediction, exported: Export, groups: dict[str, di
         "job": setup.job_document(),
         "idle_ranks": list(range(mesh.ranks, exported.trace.ranks)),
         "stages": [
-            {"pipeline_rank": number % setup.strategy.pp, "first": stage[0].name, "last": stage[-1].name}
+            {"pipeline_rank": setup.rank_of_stage(number), "first": stage[0].name, "last": stage[-1].name}
             for number, stage in enumerate(setup.stages)
         ],
         **to_document(setup.request.sources),

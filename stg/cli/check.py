@@ -11,4 +11,4 @@ def command(as_json: JsonFlag = False) -> None:
     if as_json:
         return show_json({"tools": tools})
     rows = [(tool["name"], tool["path"] or "not found", tool["remark"]) for tool in tools]
-    show(f"stg {stg.__version__} needs none of these; `stg simulate --astra-sim` and run.sh use them.", *table(rows))
+    show(f"stg {stg.__version__} works without any of these.", *table(rows))

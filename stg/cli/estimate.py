@@ -10,7 +10,7 @@ NAME = "estimate"
 EXAMPLE = "stg estimate --model llama3-70b --gpus 64 --topology dgx-h100 --tp 8 --pp 4"
 
 _TIME_LABELS = {
-    "tensor_parallel": "exposed tensor-parallel traffic",
+    "tensor_parallel": "exposed tp, cp and expert traffic",
     "pipeline": "pipeline bubble and messages",
     "data_parallel": "exposed gradient and weight traffic",
     "stragglers": "stragglers and jitter",

@@ -9,12 +9,19 @@ if TYPE_CHECKING:
 
 
 def plan_text(job: dict[str, Any]) -> str:
-    parts = [" x ".join(f"{degree} {job[degree]}" for degree in ("tp", "dp", "pp"))]
+    parts = [
+        " x ".join(f"{degree} {job[degree]}" for degree in ("tp", "cp", "dp", "pp") if degree != "cp" or job["cp"] > 1)
+    ]
+    parts += [f"{degree} {job[degree]}" for degree in ("ep", "etp") if job[degree] > 1]
+    parts += [f"cp as {job['cp_mode']}"] * (job["cp"] > 1)
     if job["pp"] > 1 or job["schedule"] != "1f1b":
         parts.append(job["schedule"] + (f" with vpp {job['vpp']}" if job["vpp"] > 1 else ""))
     if job["sequence_parallel"]:
         parts.append("sequence parallel")
-    return ", ".join([*parts, f"ZeRO {job['zero']}", job["dtype"]])
+    parts.append(f"ZeRO {job['zero']}" + (f" in groups of {job['shard_group']}" if job["shard_group"] else ""))
+    parts += [f"{job['recompute']} recompute"] * (job["recompute"] != "none")
+    parts += ["optimizer offloaded"] * job["offload_optimizer"]
+    return ", ".join([*parts, job["dtype"]])
 
 
 def headline(estimate: "Estimate") -> str:

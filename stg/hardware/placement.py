@@ -5,7 +5,7 @@ first dimension, then the next. Each count is the largest that cuts every group 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from operator import mul
@@ -58,11 +58,13 @@ class Placement:
 
 
 def place(
-    topology: Topology, degrees: Sequence[int], gpus_per_domain: int | None = None, pipeline: int = 1
+    topology: Topology,
+    gpus: int,
+    bounds: Collection[int] = (),
+    gpus_per_domain: int | None = None,
+    pipeline: tuple[int, int] = (1, 1),
 ) -> Placement:
-    """`degrees` are the sizes of the mesh axes, fastest first. The slowest `pipeline` ways only send."""
-    gpus = math.prod(degrees)
-    bounds = list(accumulate(degrees, mul, initial=1))
+    """`bounds` are the rank counts at which mesh axes start and end. Between those of `pipeline`, ranks only send."""
     even = [count for count in divisors(gpus) if all(count % b == 0 or b % count == 0 for b in bounds)]
     inner = len(topology.domain_tiers)
     sizes = [tier.size for tier in topology.domain_tiers]
@@ -94,8 +96,8 @@ def place(
     for tier, (start, end) in zip(topology.tiers, pairwise(covered), strict=True):
         if tier.kind == "mesh":
             # A group of k reaches only k - 1 of a device's links, so each mesh axis gets its own bandwidth.
-            for low, high in pairwise(sorted({start, end, *(b for b in bounds if start < b < end)})):
-                links = 1 if low >= gpus // pipeline else high // low - 1
+            for low, high in pairwise(sorted({start, end, *(b for b in bounds if start < b < end and b in even)})):
+                links = 1 if pipeline[0] <= low < pipeline[1] else high // low - 1
                 dimensions.append(_dimension(tier, high // low, links))
         elif end > start:
             dimensions.append(_dimension(tier, end // start))

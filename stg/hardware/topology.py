@@ -10,6 +10,7 @@ from stg.errors import InputError
 from stg.inputs.checked import Count, SchemaVersion, Share, convert
 from stg.inputs.documents import read_document
 from stg.inputs.presets import find, preset_paths
+from stg.units import rate_name
 
 Bandwidth = Annotated[float, Meta(ge=1e-3, le=1e12, extra={"unit": "GB/s"})]
 Microseconds = Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "us"})]
@@ -35,13 +36,18 @@ class Device(Struct, frozen=True):
     attention_efficiency: Share = 0.45
     memory_efficiency: Share = 0.8
     kernel_latency: Microseconds = 2.5
+    host_bandwidth: Annotated[int, Meta(ge=1, le=10**12, extra={"unit": "GB/s"})] = 50
+    host_latency: Microseconds = 10.0
+
+    def host_transfer_ns(self, size_bytes: int) -> int:
+        return max(1, round(self.host_latency * 1e3) + size_bytes // self.host_bandwidth)
 
     @property
     def memory_bytes(self) -> int:
         return int(self.memory * 2**30)
 
     def peak_flops(self, dtype: str) -> float | None:
-        tflops: float | None = getattr(self.tflops, dtype)
+        tflops: float | None = getattr(self.tflops, rate_name(dtype))
         return None if tflops is None else tflops * 1e12
 
 

@@ -72,7 +72,7 @@ class _Tape:
                 yield self.backward_op(op, "sum", (gradient,), [operand])
 
     def fused_gradient(self, op: Op, gradient: tuple[Tensor, ...]) -> Iterator[Op]:
-        operands = [tensor for tensor in op.inputs if tensor.role is not Role.DATA]
+        operands = [tensor for tensor in op.inputs if tensor.dtype != "int64"]
         yield self.backward_op(op, f"{op.kind}_grad", (*gradient, *KINDS[op.kind].saves(op)), operands)
 
     def backward_op(self, op: Op, kind: str, inputs: tuple[Tensor, ...], operands: list[Tensor]) -> Op:

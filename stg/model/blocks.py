@@ -8,7 +8,7 @@ from dataclasses import replace
 from stg.errors import InputError, listing, unknown
 from stg.inputs.checked import parse_flag
 from stg.inputs.documents import fault
-from stg.model.graph import BATCH, SEQUENCE, Block, Op, Role, Tensor
+from stg.model.graph import BATCH, SEQUENCE, SLOTS, Block, Op, Role, Tensor
 from stg.model.ops import KINDS, Dims, OpKind
 from stg.model.sizes import MAX_EXPRESSION_LENGTH, Sizes, parse_expression
 from stg.model.spec import BlockSpec
@@ -164,6 +164,11 @@ class _BlockParser:
         if window and ("causal" not in flags or not 0 < self.dims.get(window, 0) <= self.dims[SEQUENCE]):
             raise InputError("a window needs causal=true, and must be a dim such as `W: min(window, seq_len)`")
         operands = [tensor for tensor in given if tensor is not None]
+        if kind.op_class == "dispatch" and operands:
+            routing = next((op for op in self.ops if op.kind == "route" and op.outputs[0] == operands[-1]), None)
+            if routing is None:
+                raise InputError(f"the last tensor must be the result of route; write {kind.usage}")
+            operands[-1] = routing.outputs[1]
         if name == "add" and len(operands) == 1:
             return operands[0]
         op = Op(step, name, tuple(operands), (), flags=frozenset(flags), window=window, replicated=replicated)
@@ -192,6 +197,13 @@ class _BlockParser:
         shape = kind.shape(op.inputs, result)
         if result is not None and result != shape.dims:
             raise InputError(f"{op.kind} gives {' '.join(shape.dims)}, not {' '.join(result)}")
+        if op.kind == "concat" and sum(self.dims[t.dims[-1]] for t in op.inputs) != self.dims[shape.dims[-1]]:
+            raise InputError(f"the size of {shape.dims[-1]} must be the sum of the dims that are joined")
+        if SLOTS in shape.dims and BATCH in (
+            *shape.dims,
+            *(d for t in op.inputs for d in t.dims if op.kind != "dispatch"),
+        ):
+            raise InputError(f"only dispatch and combine go between {BATCH} and {SLOTS}")
         extras = (replace(extra, name=f"{name}.{extra.name}") for extra in shape.extras)
         outputs = (Tensor(name, shape.dims, dtype=shape.dtype), *extras)
         for tensor in outputs:

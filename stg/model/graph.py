@@ -12,6 +12,8 @@ from typing import Literal
 # Every model counts its sequences in B and its positions in S. The job gives their sizes.
 BATCH = "B"
 SEQUENCE = "S"
+# The places that each expert has for tokens. The job gives this size too.
+SLOTS = "C"
 
 
 class Role(Enum):
@@ -21,7 +23,7 @@ class Role(Enum):
     DATA = "data"  # indices from the data loader; they have no gradient
 
 
-Direction = Literal["fwd", "dgrad", "wgrad", "bwd"]
+Direction = Literal["fwd", "dgrad", "wgrad", "bwd", "refwd"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Tensor:
     @property
     def is_weight(self) -> bool:
         """A parameter, something computed from parameters alone, or the gradient of either."""
-        return BATCH not in self.dims
+        return BATCH not in self.dims and SLOTS not in self.dims
 
 
 @dataclass(frozen=True)
@@ -80,3 +82,4 @@ class Backward:
     output_gradient: Tensor | None
     input_gradient: Tensor | None
     parameter_gradients: Mapping[Tensor, Tensor]
+    rerun: tuple[Op, ...] = ()  # the whole forward pass again, ahead of `ops`

@@ -57,18 +57,30 @@ def spec_from_config(config: dict[str, Any], path: Path, specs: Sequence[Spec]) 
         name=path.absolute().parent.name if path.name == "config.json" else path.stem,
         description=f"a {model_type} config",
         sizes=sizes,
-        stack=_stack(family, mapping, config.get("layer_types"), place),
+        stack=_stack(family, _layer_blocks(config, mapping, sizes["layers"], place)),
         huggingface=None,
     )
 
 
-def _stack(family: Spec, mapping: HuggingFaceSpec, types: object, place: Text) -> tuple[str | StackEntry, ...]:
-    """With `layer_types`, their shortest repeating pattern, so that `--set layers` still works."""
-    if not (mapping.layer_types and isinstance(types, list) and types):
+def _layer_blocks(config: dict[str, Any], mapping: HuggingFaceSpec, layers: str, place: Text) -> list[str]:
+    """The block of each layer, where the config spells that out."""
+    types, dense, step = config.get("layer_types"), config.get("mlp_only_layers"), config.get("decoder_sparse_step")
+    if mapping.layer_types and isinstance(types, list):
+        for name in types:
+            if str(name) not in mapping.layer_types:
+                raise fault(place, unknown("entry of layer_types", name, mapping.layer_types))
+        return [mapping.layer_types[name] for name in types]
+    if mapping.dense_block and (dense or step not in (None, 1)):
+        step, dense = step or 1, dense or []
+        if not (isinstance(dense, list) and isinstance(step, int) and layers.isdecimal() and len(layers) < 6):
+            raise fault(place, "mlp_only_layers must be a list, and decoder_sparse_step a whole number")
+        return [mapping.dense_block if n in dense or (n + 1) % step else "layer" for n in range(int(layers))]
+    return []
+
+
+def _stack(family: Spec, blocks: list[str]) -> tuple[str | StackEntry, ...]:
+    """The blocks' shortest repeating pattern, so that `--set layers` still works."""
+    if not blocks:
         return family.stack
-    for name in types:
-        if str(name) not in mapping.layer_types:
-            raise fault(place, unknown("entry of layer_types", name, mapping.layer_types))
-    period = next(n for n in range(1, len(types) + 1) if types[n:] == types[: len(types) - n])
-    pattern = tuple(mapping.layer_types[name] for name in types[:period])
-    return family.stack[0], StackEntry(pattern, "layers"), family.stack[-1]
+    period = next(n for n in range(1, len(blocks) + 1) if blocks[n:] == blocks[: len(blocks) - n])
+    return family.stack[0], StackEntry(tuple(blocks[:period]), "layers"), family.stack[-1]

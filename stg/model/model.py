@@ -10,7 +10,7 @@ from stg.inputs.checked import plain_key
 from stg.inputs.documents import Text, fault
 from stg.model.autodiff import differentiate
 from stg.model.blocks import check_name, conditional, parse_block
-from stg.model.graph import BATCH, SEQUENCE, Backward, Block, Tensor
+from stg.model.graph import BATCH, SEQUENCE, SLOTS, Backward, Block, Tensor
 from stg.model.ops import KINDS, elements, flops
 from stg.model.sizes import Expression, Sizes, parse_expression
 from stg.model.spec import ShardingSpec, Spec
@@ -43,9 +43,27 @@ class Model:
     sharding: ShardingSpec
 
     @cached_property
+    def top_k(self) -> int:
+        """How many experts each token goes to; 0 for a dense model."""
+        routes = (op for block in self.backward for op in block.ops if op.kind == "route")
+        return next((self.dims[op.outputs[0].dims[-1]] for op in routes), 0)
+
+    @property
     def parameter_count(self) -> int:
+        return self._parameters(self.dims)
+
+    @property
+    def active_parameter_count(self) -> int:
+        return self._parameters(self._active_dims)
+
+    @cached_property
+    def _active_dims(self) -> dict[str, int]:
+        """As if there were just top_k experts, and every token went to all of them."""
+        return dict(self.dims) | {str(self.sharding.experts): self.top_k, SLOTS: self.dims[SEQUENCE]}
+
+    def _parameters(self, dims: Mapping[str, int]) -> int:
         return sum(
-            elements(tensor.dims, self.dims.__getitem__)
+            elements(tensor.dims, dims.__getitem__)
             for layer in self.layers
             for tensor in layer.block.parameters
             if (layer.name, tensor) not in self.ties
@@ -56,7 +74,9 @@ class Model:
         """Of one sequence, in matrix products alone, as model FLOPs utilisation counts them."""
         return {
             block: sum(
-                flops(op, self.dims.__getitem__) for op in block.ops if KINDS[op.kind].op_class in ("gemm", "attention")
+                flops(op, self._active_dims.__getitem__)
+                for op in block.ops
+                if KINDS[op.kind].op_class in ("gemm", "attention")
             )
             for block in self.backward
         }
@@ -72,14 +92,16 @@ def build_model(spec: Spec, changes: Mapping[str, object], seq_len: int | None) 
     sizes = _sizes(spec, changes, seq_len)
     for dim in spec.dims:
         check_name(dim, "dim")
-        if dim in (BATCH, SEQUENCE):
-            raise fault(dim, f"the job gives the sizes of {BATCH} and {SEQUENCE}; leave them out of `dims`")
+        if dim in (BATCH, SEQUENCE, SLOTS):
+            raise fault(dim, f"the job gives the sizes of {BATCH}, {SEQUENCE} and {SLOTS}; leave them out of `dims`")
     formulas = {str(dim): parse_expression(text) for dim, text in ({SEQUENCE: "seq_len"} | spec.dims).items()}
     dims = {BATCH: 1} | {dim: sizes.evaluate(formula, f"the dim {dim}", 1) for dim, formula in formulas.items()}
     sharding = spec.sharding or ShardingSpec()
-    for dim in (*sharding.tensor, *filter(None, [sharding.vocabulary])):
+    for dim in (*sharding.tensor, *sharding.expert_tensor, *filter(None, [sharding.vocabulary, sharding.experts])):
         if dim not in spec.dims:
             raise fault(dim, f"sharding: {unknown('dim', dim, spec.dims)}")
+    if sharding.experts:
+        dims[SLOTS] = 1  # for parsing alone: a job knows how many tokens a rank has
     steps = [f"{name}.{step}" for name, block in spec.blocks.items() for step in block.forward]
     for step in sharding.replicated:
         if step not in steps:
@@ -90,7 +112,25 @@ def build_model(spec: Spec, changes: Mapping[str, object], seq_len: int | None) 
     }
     layers = _stack(spec, blocks, sizes)
     backward = {block: differentiate(block) for block in dict.fromkeys(layer.block for layer in layers)}
-    return Model(spec, sizes, formulas, dims, backward, layers, _ties(spec, layers, sizes), sharding)
+    model = Model(spec, sizes, formulas, dims, backward, layers, _ties(spec, layers, sizes), sharding)
+    _check_experts(model)
+    return model
+
+
+def _check_experts(model: Model) -> None:
+    experts = model.sharding.experts
+    for op in (op for block in model.backward for op in block.ops):
+        if op.kind == "dispatch" and op.outputs[0].dims[0] != experts:
+            raise InputError(f"{op.step}: the first dim of dispatch must be the one that sharding.experts names")
+        if op.kind == "route":
+            scored, chosen = op.inputs[0].dims[-1], op.outputs[0].dims[-1]
+            if experts in (None, scored) or model.dims[scored] != model.dims[str(experts)]:
+                raise InputError(f"{op.step}: the scores need a dim of their own, as large as that of sharding.experts")
+            if not model.dims[chosen] == model.top_k <= model.dims[scored]:
+                raise InputError(
+                    f"{op.step}: top_k {model.dims[chosen]} must be the same in every layer, and at most the "
+                    f"{model.dims[scored]} experts"
+                )
 
 
 def _sizes(spec: Spec, changes: Mapping[str, object], seq_len: int | None) -> Sizes:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from stg.errors import InputError
-from stg.model.graph import Op, Role, Tensor
+from stg.model.graph import BATCH, SEQUENCE, SLOTS, Op, Role, Tensor
 from stg.model.sizes import Number
 
 SizeOf = Callable[[str], Number]
@@ -63,7 +63,7 @@ def _attention_flops(key_products: int, value_products: int) -> Callable[[Op, Si
     """Count matrix products as large as QK and as PV. A causal kernel skips half of each."""
 
     def flops(op: Op, size: SizeOf) -> Number:
-        query, key, value = op.outputs if op.kind == "attention_grad" else op.inputs
+        query, key, value = (op.outputs if op.kind == "attention_grad" else op.inputs)[:3]
         queries, keys = size(query.dims[1]), size(key.dims[1])
         # Twice the pairs of positions that meet: a square, its lower triangle, or a band along its diagonal.
         pairs = queries * keys * (1 if "causal" in op.flags else 2)
@@ -113,7 +113,9 @@ def _rope_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
 
 
 def _attention_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    query, key, value = operands
+    query, key, value, *sinks = operands
+    if any(not sink.is_weight or not set(sink.dims) <= set(query.dims[2:-1]) for sink in sinks):
+        raise InputError(f"the sinks {_spelled(sinks[0])} must be a parameter over the heads of {_spelled(query)}")
     if (
         min(len(query.dims), len(key.dims)) < 3
         or (query.dims[0], query.dims[-1]) != (key.dims[0], key.dims[-1])
@@ -136,6 +138,49 @@ def _embedding_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
     if set(table.dims) & set(indices.dims):
         raise InputError(f"{_spelled(table)} must share no dim with {_spelled(indices)}")
     return Shape((*indices.dims, *table.dims[1:]))
+
+
+def _concat_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    if result is None or any(not set(tensor.dims[:-1]) <= set(result[:-1]) for tensor in operands):
+        raise InputError("concat joins last dims, and needs a result with all the others: `concat(x, y) -> B S K D`")
+    return Shape(result, whole=(result[-1], *(tensor.dims[-1] for tensor in operands)))
+
+
+def _route_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    (scores,) = operands
+    if result is None or not result[:-1] == scores.dims[:-1] == (BATCH, SEQUENCE):
+        raise InputError("route takes B S and a score for each expert, and gives B S and a dim of the top_k")
+    extras = (Tensor("choice", result, dtype="int64"), Tensor("counts", scores.dims[-1:], dtype="int64"))
+    return Shape(result, whole=(scores.dims[-1], result[-1]), extras=extras)
+
+
+def _dispatch_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    x, choice = operands
+    rest = tuple(dim for dim in x.dims if dim not in choice.dims)
+    if result is None or result[1:] != (SLOTS, *rest) or x.dims[:2] != choice.dims[:2]:
+        raise InputError(f"dispatch of {_spelled(x)} gives the experts' dim, then {' '.join((SLOTS, *rest))}")
+    return Shape(result, whole=(*rest, choice.dims[-1]))
+
+
+def _combine_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    y, choice = operands
+    if y.dims[1:2] != (SLOTS,):
+        raise InputError(f"combine takes the experts' dim and {SLOTS} first, not {_spelled(y)}")
+    return Shape((*choice.dims[:-1], *y.dims[2:]), whole=(*y.dims[2:], choice.dims[-1]))
+
+
+def _largest_tensor(op: Op, size: SizeOf) -> Number:
+    """One operation for each element of the joined tensor, or of the one with slots."""
+    tensors = (*op.inputs, *op.outputs)
+    joined = op.inputs[0] if op.kind.endswith("_grad") else op.outputs[0]
+    return elements(next((tensor for tensor in tensors if SLOTS in tensor.dims), joined).dims, size)
+
+
+def _regrouping(name: str, shape: Callable[[Sequence[Tensor], Dims | None], Shape], usage: str) -> dict[str, OpKind]:
+    return {
+        name: OpKind("dispatch", _largest_tensor, shape, usage, (2, 2), saves=lambda op: op.inputs[1:]),
+        f"{name}_grad": OpKind("dispatch", _largest_tensor),
+    }
 
 
 def _cross_entropy_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
@@ -166,9 +211,9 @@ def _cross_entropy_stages(op: Op) -> tuple[Op, ...]:
 
 
 def _activation(name: str, flops: int, gated: bool = False) -> dict[str, OpKind]:
-    usage, count = (f"{name}(gate, x)", 2) if gated else (f"{name}(x)", 1)
+    usage, counts = (f"{name}(gate, x, scale)", (2, 3)) if gated else (f"{name}(x)", (1, 1))
     return {
-        name: OpKind("elementwise", _per_element(flops), _broadcast_shape, usage, (count, count)),
+        name: OpKind("elementwise", _per_element(flops), _broadcast_shape, usage, counts),
         f"{name}_grad": OpKind("elementwise", _per_element(2 * flops)),
     }
 
@@ -206,13 +251,21 @@ KINDS: dict[str, OpKind] = {
         "attention",
         _attention_flops(1, 1),
         _attention_shape,
-        "attention(q, k, v, causal=true, window=DIM)",
-        (3, 3),
+        "attention(q, k, v, sinks, causal=true, window=DIM)",
+        (3, 4),
         flags=frozenset({"causal"}),
         saves=lambda op: (*op.inputs, *op.outputs),
     ),
     # Two products for each forward one, and QK again since the scores are not saved.
     "attention_grad": OpKind("attention", _attention_flops(3, 2)),
+    "concat": OpKind(
+        "elementwise", _largest_tensor, _concat_shape, "concat(x, y) -> DIMS", (2, 8), saves=lambda op: ()
+    ),
+    "concat_grad": OpKind("elementwise", _largest_tensor),
+    "route": OpKind("router", _per_element(2), _route_shape, "route(scores) -> B S T", saves=lambda op: op.outputs[:2]),
+    "route_grad": OpKind("router", _per_element(1)),
+    **_regrouping("dispatch", _dispatch_shape, "dispatch(x, routed) -> E C M"),
+    **_regrouping("combine", _combine_shape, "combine(y, routed)"),
     "embedding": OpKind(
         "embedding",
         _per_activation,

@@ -24,6 +24,8 @@ class ShardingSpec(Struct, frozen=True, omit_defaults=True):
     tensor: tuple[str, ...] = ()
     vocabulary: str | None = None
     replicated: tuple[str, ...] = ()
+    experts: str | None = None
+    expert_tensor: tuple[str, ...] = ()
 
 
 class HuggingFaceSpec(Struct, frozen=True, omit_defaults=True):
@@ -33,6 +35,7 @@ class HuggingFaceSpec(Struct, frozen=True, omit_defaults=True):
     sizes: dict[str, str]
     when_null: dict[str, str] = {}  # for fields where null means something other than the default
     layer_types: dict[str, str] = {}  # the block for each entry of the config's list of that name
+    dense_block: str | None = None  # for the layers that `mlp_only_layers` and `decoder_sparse_step` leave dense
     unsupported: tuple[str, ...] = ()
 
 

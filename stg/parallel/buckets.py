@@ -1,50 +1,71 @@
-"""Gradients gathered into the buckets that data parallelism reduces, as Megatron lays them out."""
+"""Parameters gathered into the flat buckets that data parallelism reduces and gathers."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from stg.model.model import Parameter
 from stg.units import round_up
 
 PARAMETER_ALIGNMENT = 64
 BUCKET_ALIGNMENT = 128
 
 
-@dataclass(frozen=True)
-class Gradient:
+class Member(NamedTuple):
+    parameter: Parameter
     elements: int
-    layer: str  # complete once this layer's backward pass has run
     alone: bool = False  # a tied weight, which two stages must cut at the same places
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Bucket:
-    elements: int
-    layer: str  # the layer that completes it
+    members: tuple[Member, ...]
+    offsets: tuple[int, ...]
+    elements: int  # padding included
+    expert: bool
+    each_cut: bool = False  # every member is cut over the ranks on its own, rather than the bucket as one
+
+    @property
+    def layer(self) -> str:
+        """The one whose backward pass completes it."""
+        return self.members[-1].parameter[0]
 
 
-def fill_buckets(gradients: Iterable[Gradient], limit: int | None, shards: int | None) -> list[Bucket]:
-    """`gradients` come in the order in which backward completes them.
+def fill_buckets(members: Iterable[Member], limit: int | None, shards: int | None, expert: bool) -> list[Bucket]:
+    """As Megatron does. `members` come in the order in which backward completes their gradients.
 
     A bucket closes once it holds `limit` elements. With a sharded optimizer, padding lets it be cut into
     `shards` equal parts.
     """
     buckets: list[Bucket] = []
-    filled, layer = 0, ""
+    offsets: dict[Member, int] = {}
+    filled = 0
 
     def close() -> None:
         nonlocal filled
         if filled:
-            buckets.append(Bucket(round_up(filled, math.lcm(shards, BUCKET_ALIGNMENT) if shards else 1), layer))
+            padded = round_up(filled, math.lcm(shards, BUCKET_ALIGNMENT) if shards else 1)
+            buckets.append(Bucket(tuple(offsets), tuple(offsets.values()), padded, expert))
         filled = 0
+        offsets.clear()
 
-    for gradient in gradients:
-        alone = gradient.alone and shards is not None
+    for member in members:
+        alone = member.alone and shards is not None
         if alone:
             close()
-        filled = round_up(filled, PARAMETER_ALIGNMENT if shards else 1) + gradient.elements
-        layer = gradient.layer
+        offsets[member] = start = round_up(filled, PARAMETER_ALIGNMENT if shards else 1)
+        filled = start + member.elements
         if alone or (limit is not None and filled >= limit):
             close()
     close()
     return buckets
+
+
+def unit_bucket(members: Iterable[Member], shards: int, expert: bool) -> Bucket:
+    """As FSDP2 does: each parameter is padded and cut on its own."""
+    offsets, filled = {}, 0
+    for member in members:
+        offsets[member] = filled
+        filled += round_up(member.elements, shards)
+    return Bucket(tuple(offsets), tuple(offsets.values()), filled, expert, each_cut=True)

@@ -7,9 +7,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from stg.collective import Collective
-from stg.model.graph import BATCH, SEQUENCE, Tensor
+from stg.model.graph import BATCH, SEQUENCE, SLOTS, Tensor
+from stg.model.spec import ShardingSpec
+from stg.parallel.mesh import Mesh
 
-TENSOR_AXIS = "tp"
+Wishes = tuple[tuple[str, tuple[str, ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class Layout:
         """The cuts that fall on `tensor`'s dims."""
         return Layout(tuple(cut for cut in self.cuts if cut[1] in tensor.dims), frozenset(partial))
 
+    def without(self, axis: str) -> "Layout":
+        return replace(self, cuts=tuple(cut for cut in self.cuts if cut[0] != axis))
+
     def spell(self, tensor: Tensor) -> str:
         dims = " ".join("/".join((dim, *self.axes_of(dim))) for dim in tensor.dims)
         sign = " + " if self.reduction == "sum" else f" {self.reduction} "
@@ -35,30 +40,43 @@ class Layout:
 
 @dataclass(frozen=True)
 class Plan:
-    """For each dim, most important first, the mesh axes that it asks for."""
+    """For each dim, most important first, the mesh axes that it asks for. Experts have a list of their own."""
 
-    wishes: tuple[tuple[str, tuple[str, ...]], ...]
+    wishes: Wishes
+    expert_wishes: Wishes
+    expert_dim: str | None
+    cp: int
+    context_mode: str
+    regathered: frozenset[str]  # the axes over which backward gathers again what forward gathered
+    gathers_counts: bool  # whether experts must first learn how many tokens are coming
+
+    def is_expert(self, dims: Collection[str]) -> bool:
+        return SLOTS in dims or self.expert_dim in dims
 
     def assign(self, dims: Collection[str], barred: Collection[str] = ()) -> Layout:
         """A mesh axis goes to the first dim of the plan that is in `dims` and that asks for it."""
         cuts: dict[str, str] = {}
-        for dim, axes in self.wishes:
+        for dim, axes in self.expert_wishes if self.is_expert(dims) else self.wishes:
             for axis in axes:
                 if dim in dims and axis not in barred:
                     cuts.setdefault(axis, dim)
         return Layout(tuple(cuts.items()))
 
 
-def make_plan(tensor_dims: Collection[str], tp: bool, dp: bool, sequence_parallel: bool) -> Plan:
-    """An axis of one rank is left out, so it never gives a collective."""
-    wishes: list[tuple[str, tuple[str, ...]]] = []
-    if tp:
-        wishes += [(str(dim), (TENSOR_AXIS,)) for dim in tensor_dims]
-    if dp:
-        wishes.append((BATCH, ("dp",)))
-    if tp and sequence_parallel:
-        wishes.append((SEQUENCE, (TENSOR_AXIS,)))
-    return Plan(tuple(wishes))
+def make_wishes(sharding: ShardingSpec, mesh: Mesh, sequence_parallel: bool) -> tuple[Wishes, Wishes]:
+    """The dense list and the experts'. An axis of one rank is left out, so it never gives a collective."""
+
+    def wishes(*wanted: tuple[str, tuple[str, ...]]) -> Wishes:
+        kept = ((str(dim), tuple(axis for axis in axes if mesh.size([axis]) > 1)) for dim, axes in wanted)
+        return tuple((dim, axes) for dim, axes in kept if axes)
+
+    sequence = ("cp", "tp") if sequence_parallel else ("cp",)
+    dense = wishes(*((dim, ("tp",)) for dim in sharding.tensor), (BATCH, ("dp",)), (SEQUENCE, sequence))
+    if sharding.experts is None:
+        return dense, ()
+    # ep makes the finest cut of the slots, so the all-to-all comes before the gather, and moves less.
+    cut_within = ((dim, ("etp",)) for dim in sharding.expert_tensor)
+    return dense, wishes((sharding.experts, ("ep",)), *cut_within, (SLOTS, ("edp", "etp", "ep")))
 
 
 def route(source: Layout, target: Layout) -> Iterator[tuple[Collective | None, str, Layout]]:
@@ -67,18 +85,25 @@ def route(source: Layout, target: Layout) -> Iterator[tuple[Collective | None, s
     None is a rank keeping its own part of a whole value, which needs no message.
     """
     current, wanted = source, dict(target.cuts)
-    for axis, dim in reversed(source.cuts):
+
+    def cut(axis: str) -> Layout:
+        return _reduced(replace(current, cuts=(*current.without(axis).cuts, (axis, wanted[axis]))), axis)
+
+    # A dim's cuts are undone finest first, and made coarsest first.
+    for position, (axis, dim) in reversed(list(enumerate(source.cuts))):
+        coarser_goes = any(other == dim and name not in wanted for name, other in source.cuts[:position])
         if axis not in wanted:
-            current = replace(current, cuts=tuple(cut for cut in current.cuts if cut != (axis, dim)))
+            current = current.without(axis)
             yield Collective.ALL_GATHER, axis, current
+        elif wanted[axis] != dim and coarser_goes:
+            current = cut(axis)
+            yield Collective.ALL_TO_ALL, axis, current
     for axis, dim in target.cuts:
         held = dict(current.cuts)
         if held.get(axis) != dim:
             moved = Collective.ALL_TO_ALL if axis in held else None
             collective = Collective.REDUCE_SCATTER if axis in current.partial else moved
-            held[axis] = dim
-            cuts = tuple((name, held[name]) for name in wanted if name in held)
-            current = _reduced(replace(current, cuts=cuts), axis)
+            current = cut(axis)
             yield collective, axis, current
     for axis in sorted(current.partial - target.partial):
         current = _reduced(current, axis)

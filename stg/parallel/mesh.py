@@ -1,42 +1,48 @@
-"""Ranks as a grid of named axes."""
+"""Ranks as a grid of named axes, seen in several ways at once.
+
+The dense layers see tp, cp, dp and pp. The experts see the same ranks as etp, ep, edp and pp. Hybrid sharding
+sees the data-parallel ranks as `shard` (for experts `eshard`) and `replica`.
+"""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+DENSE_AXES = ("tp", "cp", "dp", "pp")
+EXPERT_AXES = ("etp", "ep", "edp", "pp")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Mesh:
-    """Axes go fastest first. Megatron's order is tp, dp, pp: rank = (pp * dp_size + dp) * tp_size + tp."""
-
-    axes: tuple[tuple[str, int], ...]
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(name for name, _ in self.axes)
+    axes: Mapping[str, tuple[int, int]]  # each one's size, and the distance between neighbours along it
 
     @property
     def ranks(self) -> int:
-        return self.size(self.names)
+        return self.size(DENSE_AXES)
+
+    @property
+    def bounds(self) -> set[int]:
+        """The counts of consecutive ranks at which some axis starts or ends."""
+        return {stride * count for size, stride in self.axes.values() if size > 1 for count in (1, size)}
 
     def size(self, names: Collection[str]) -> int:
-        return math.prod(size for name, size in self.axes if name in names)
+        return math.prod(self.axes[name][0] for name in names)
 
     def stride(self, axis: str) -> int:
-        return self.size(self.names[: self.names.index(axis)])
+        return self.axes[axis][1]
 
     def coordinate(self, axis: str, ranks: NDArray[np.int64]) -> NDArray[np.int64]:
-        return ranks // self.stride(axis) % self.size([axis])
+        size, stride = self.axes[axis]
+        return ranks // stride % size
 
     def offsets(self, names: Collection[str]) -> NDArray[np.int64]:
-        """The group of rank 0 over these axes. Every other group is this one shifted."""
+        """The group of rank 0 over these axes, in order. Every other group is this one shifted."""
         offsets = np.zeros(1, np.int64)
-        for name, size in self.axes:
-            if name in names:
-                offsets = np.add.outer(np.arange(size) * self.stride(name), offsets).ravel()
+        for name in sorted(names, key=self.stride):
+            offsets = np.add.outer(np.arange(self.size([name])) * self.stride(name), offsets).ravel()
         return offsets
 
     def origin(self, names: Collection[str], ranks: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -44,3 +50,13 @@ class Mesh:
         for name in names:
             ranks = ranks - self.coordinate(name, ranks) * self.stride(name)
         return ranks
+
+
+def view(order: Sequence[str], sizes: Mapping[str, int], first_stride: int = 1) -> dict[str, tuple[int, int]]:
+    """The axes of `order` that `sizes` has, fastest first."""
+    axes, stride = {}, first_stride
+    for name in order:
+        if name in sizes:
+            axes[name] = (sizes[name], stride)
+            stride *= sizes[name]
+    return axes

@@ -9,80 +9,34 @@ Each op is given its cuts by the plan alone. Four rules then give Megatron's cou
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 from stg.collective import Collective
-from stg.model.graph import Backward, Block, Op, Role, Tensor
+from stg.model.graph import SEQUENCE, SLOTS, Backward, Block, Op, Role, Tensor
 from stg.model.ops import KINDS
-from stg.parallel.layout import TENSOR_AXIS, Layout, Plan, route
+from stg.parallel.layout import Layout, Plan, route
+from stg.parallel.ring_attention import ring_backward, ring_forward
+from stg.parallel.steps import Compute, Phase, Reshard, ShardedBlock, Step, Value
 
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    """One copy of a tensor in a rank's memory."""
-
-    tensor: Tensor
-    layout: Layout
-
-
-@dataclass(frozen=True, eq=False)
-class Compute:
-    op: Op
-    layout: Layout
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Reshard:
-    """With no collective, the result is a view of part of the source."""
-
-    collective: Collective | None
-    axis: str
-    source: Value
-    result: Value
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        return (self.source,)
-
-    @property
-    def outputs(self) -> tuple[Value, ...]:
-        return (self.result,)
-
-
-Step = Compute | Reshard
-
-
-@dataclass(frozen=True)
-class Phase:
-    """A block's forward or backward pass, with the values that come from and go to its neighbours."""
-
-    steps: tuple[Step, ...]
-    input: Value | None
-    output: Value | None
-
-
-@dataclass(frozen=True)
-class ShardedBlock:
-    forward: Phase
-    backward: Phase
-    parameters: Mapping[Tensor, Value]
-    gradients: Mapping[Tensor, Value]  # their partial axes are the ones still to reduce over
+EXPERT_GROUP = "etp_ep"  # all the ranks that may send tokens to one expert
 
 
 def shard_block(block: Block, backward: Backward, plan: Plan) -> ShardedBlock:
     sharder = _Sharder(plan)
     parameters = {tensor: sharder.place(tensor) for tensor in block.parameters}
-    forward = sharder.phase(block.ops, block.input, None if block.is_loss else block.output)
-    sharder.forget_gathered()
-    backward_phase = sharder.phase(backward.ops, backward.output_gradient, backward.input_gradient)
+    incoming = sharder.place(block.input) if block.input else None
+    outgoing = sharder.run(block.ops, None if block.is_loss else block.output)
+    forward = Phase(tuple(sharder.steps), incoming, outgoing)
+    sharder.steps = []
+    incoming = sharder.place(backward.output_gradient) if backward.output_gradient else None
+    sharder.run(backward.rerun, backward.rerun[-1].outputs[0] if backward.rerun else None)
+    outgoing = sharder.run(backward.ops, backward.input_gradient)
     gradients = {
         tensor: sharder.match_parameter(gradient, parameters[tensor].layout)
         for tensor, gradient in backward.parameter_gradients.items()
     }
-    return ShardedBlock(forward, replace(backward_phase, steps=tuple(sharder.steps)), parameters, gradients)
+    return ShardedBlock(forward, Phase(tuple(sharder.steps), incoming, outgoing), parameters, gradients)
 
 
 class _Sharder:
@@ -90,26 +44,34 @@ class _Sharder:
         self.plan = plan
         self.steps: list[Step] = []
         self.copies: dict[Tensor, list[Value]] = defaultdict(list)
+        self.ring_ends: dict[Tensor, tuple[Value, ...]] = {}  # by attention's result: the keys and values kept
 
     def place(self, tensor: Tensor) -> Value:
         """A value from outside the block has the layout that the plan gives its own dims."""
-        self.copies[tensor].append(Value(tensor, self.plan.assign(tensor.dims)))
+        return self.made(tensor, self.plan.assign(tensor.dims))
+
+    def made(self, tensor: Tensor, layout: Layout) -> Value:
+        self.copies[tensor].append(Value(tensor, layout))
         return self.copies[tensor][-1]
 
-    def phase(self, ops: tuple[Op, ...], incoming: Tensor | None, outgoing: Tensor | None) -> Phase:
-        self.steps = []
-        first = self.place(incoming) if incoming else None
+    def run(self, ops: Sequence[Op], outgoing: Tensor | None) -> Value | None:
+        """One pass. What it gathers is shared within it, and then dropped."""
+        first = len(self.steps)
         for op in ops:
-            stages = KINDS[op.kind].stages
-            for stage in stages(op) if stages else (op,):
-                self.compute(self.add_like_terms(stage) if stage.kind == "add" else stage)
-        last = self.fetch(outgoing, self.plan.assign(outgoing.dims)) if outgoing else None
-        return Phase(tuple(self.steps), first, last)
-
-    def forget_gathered(self) -> None:
-        for step in self.steps:
-            if isinstance(step, Reshard) and step.collective is Collective.ALL_GATHER:
+            kind = KINDS[op.kind]
+            for stage in kind.stages(op) if kind.stages else (op,):
+                if kind.op_class == "attention" and self.plan.cp > 1:
+                    self.attend(stage)
+                elif kind.op_class == "dispatch":
+                    self.regroup(stage)
+                else:
+                    self.compute(self.add_like_terms(stage) if stage.kind == "add" else stage)
+        result = self.fetch(outgoing, self.plan.assign(outgoing.dims)) if outgoing else None
+        for step in self.steps[first:]:
+            gathered = isinstance(step, Reshard) and step.collective is Collective.ALL_GATHER
+            if isinstance(step, Reshard) and gathered and step.axis in self.plan.regathered:
                 self.copies[step.result.tensor].remove(step.result)
+        return result
 
     def produced(self, tensor: Tensor) -> Layout:
         return self.copies[tensor][0].layout
@@ -129,7 +91,7 @@ class _Sharder:
 
     def compute(self, op: Op) -> None:
         dims = [dim for dim in op.dims if dim not in op.whole]
-        barred = frozenset({TENSOR_AXIS} if op.replicated else ())
+        barred = frozenset({"tp"} if op.replicated else ())
         # An op that is linear in some inputs can leave their reduction to whoever needs it.
         linear, unreduced = 0, frozenset[str]()
         if op.kind == "add":
@@ -140,13 +102,52 @@ class _Sharder:
             unreduced = self.produced(op.inputs[0]).partial - {axis for axis, _ in self.plan.assign(dims, barred).cuts}
         layout = self.plan.assign(dims, barred | unreduced)
         inputs = tuple(self.fetch(t, layout.of(t, unreduced if n < linear else ())) for n, t in enumerate(op.inputs))
-        outputs = []
-        for tensor in op.outputs:
-            partial = unreduced | {axis for axis, dim in layout.cuts if dim not in tensor.dims}
-            reduction = KINDS[op.kind].reduction if partial else "sum"
-            outputs.append(Value(tensor, replace(layout.of(tensor, partial), reduction=reduction)))
-            self.copies[tensor].append(outputs[-1])
-        self.steps.append(Compute(op, layout, inputs, tuple(outputs)))
+        outputs = tuple(self.result(op, tensor, layout, unreduced) for tensor in op.outputs)
+        self.steps.append(Compute(op, layout, inputs, outputs))
+        if op.kind == "route" and self.plan.gathers_counts:
+            counts = outputs[-1]
+            gathered = Value(replace(counts.tensor, name=f"{counts.tensor.name}.all"), counts.layout)
+            self.steps.append(Reshard(Collective.ALL_GATHER, EXPERT_GROUP, counts, gathered))
+
+    def result(self, op: Op, tensor: Tensor, layout: Layout, unreduced: frozenset[str] = frozenset()) -> Value:
+        """A result is unreduced over every axis that cuts a dim which it lacks."""
+        partial = unreduced | {axis for axis, dim in layout.cuts if dim not in tensor.dims}
+        reduction = KINDS[op.kind].reduction if partial else "sum"
+        return self.made(tensor, replace(layout.of(tensor, partial), reduction=reduction))
+
+    def regroup(self, op: Op) -> None:
+        """Between a rank's own tokens and its own slots, which is where the two views of the ranks meet."""
+        tokens = self.plan.assign([dim for dim in op.inputs[-1].dims if dim not in op.whole])
+        layout = Layout((*tokens.cuts, *self.plan.assign([SLOTS]).cuts))
+        inputs = tuple(self.fetch(tensor, layout.of(tensor)) for tensor in op.inputs)
+        self.steps.append(Compute(op, layout, inputs, tuple(self.made(t, layout.of(t)) for t in op.outputs)))
+
+    def attend(self, op: Op) -> None:
+        """Attention needs the whole sequence, which context parallelism has cut."""
+        mode, backward = self.plan.context_mode, op.kind == "attention_grad"
+        keys = range(1 + backward, 3 + backward)
+        heads = op.inputs[keys[0]].dims[2]
+        outer = self.plan.assign([dim for dim in op.dims if dim not in op.whole])
+        layout = Layout((*outer.cuts, ("cp", heads if mode == "all-to-all" else SEQUENCE)))
+        gathered = mode == "all-gather"
+        inputs = tuple(
+            self.fetch(tensor, (outer if gathered and n in keys else layout).of(tensor))
+            for n, tensor in enumerate(op.inputs)
+        )
+        outputs = tuple(
+            self.result(op, tensor, outer, frozenset({"cp"}))
+            if gathered and backward and n in (1, 2)
+            else self.result(op, tensor, layout)
+            for n, tensor in enumerate(op.outputs)
+        )
+        if mode != "ring":
+            self.steps.append(Compute(op, layout, inputs, outputs, context_cuts=int(gathered)))
+        elif backward:
+            inputs = (*inputs[:2], *self.ring_ends[op.inputs[-2]], *inputs[4:])
+            self.steps += ring_backward(op, layout, inputs, outputs, self.plan.cp)
+        else:
+            steps, self.ring_ends[op.outputs[0]] = ring_forward(op, layout, inputs, outputs, self.plan.cp)
+            self.steps += steps
 
     def fetch(self, tensor: Tensor, wanted: Layout) -> Value:
         if tensor.role is Role.DATA:

@@ -4,19 +4,36 @@ from bisect import bisect_left, bisect_right
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
+from stg.errors import InputError
 from stg.model.model import Layer, Model
 
 
 @lru_cache(maxsize=256)
-def split_stages(model: Model, count: int) -> list[tuple[Layer, ...]]:
+def split_stages(model: Model, count: int, stated: str | None = None) -> list[tuple[Layer, ...]]:
     """Layers that divide go evenly, as in Megatron. Otherwise stages are balanced by FLOPs, head included."""
     repeated = [index for index, layer in enumerate(model.layers) if layer.repeated]
-    if repeated and len(repeated) % count == 0:
+    if stated:
+        cuts = _stated_cuts(stated, count, repeated, len(model.layers))
+    elif repeated and len(repeated) % count == 0:
         each = len(repeated) // count
         cuts = [0, *repeated[each::each], len(model.layers)]
     else:
         cuts = balanced_cuts([max(1, model.forward_flops[layer.block]) for layer in model.layers], count)
     return [model.layers[start:end] for start, end in pairwise(cuts)]
+
+
+def _stated_cuts(stated: str, count: int, repeated: list[int], blocks: int) -> list[int]:
+    """The embedding goes with the first stage and the head with the last, so those two may have no layer."""
+    counts = [int(word) if word.isdecimal() and len(word) < 9 else -1 for word in stated.replace(",", " ").split()]
+    if len(counts) == count and sum(counts) == len(repeated) > 0 and min(counts) >= 0:
+        starts = [*repeated, repeated[-1] + 1]
+        cuts = [0, *(starts[total] for total in accumulate(counts[:-1])), blocks]
+        if len(set(cuts)) == len(cuts):
+            return cuts
+    raise InputError(
+        f"--stage-layers {stated} must give {count} counts, one for each of the pp x vpp stages, that add up to "
+        f"{len(repeated)} layers. Only the first and the last may be 0."
+    )
 
 
 def balanced_cuts(costs: list[int], count: int) -> list[int]:

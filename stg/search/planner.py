@@ -6,19 +6,23 @@ passes the best found.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
 from stg.errors import InputError
+from stg.parallel.schedules import SPLIT_BACKWARD
 from stg.synth.holdings import holdings_of
 from stg.synth.job import DEGREES
+from stg.synth.legality import expert_degrees, tensor_degrees
 from stg.synth.links import message_work
 from stg.synth.memory import memory_of
 from stg.synth.pieces import Blocks, lower_blocks
 from stg.synth.prediction import Prediction
 from stg.synth.request import Request
-from stg.synth.setup import Setup, Strategy, make_setup, stated_strategy, tensor_degrees
+from stg.synth.setup import Setup, make_setup
+from stg.synth.strategy import Strategy, stated_strategy
 from stg.trace.template import Kind, ints
 from stg.units import divisors, memory_text
 
@@ -38,7 +42,7 @@ class Choice:
 
 def choose(request: Request) -> Choice:
     if any(getattr(request.job, degree) is not None for degree in DEGREES):
-        return Choice(Prediction(make_setup(request, stated_strategy(request))), None)
+        return Choice(Prediction(make_setup(request, stated_strategy(request.job))), None)
     candidates = sorted(_candidates(request), key=lambda candidate: candidate.bound_ns)
     capacity = request.topology.device.memory_bytes
     for budget in (capacity * (1 - MEMORY_HEADROOM), capacity):
@@ -47,7 +51,7 @@ def choose(request: Request) -> Choice:
             if best is not None and candidate.bound_ns > best.even_time.total_ns * (1 - WORTHWHILE_GAIN):
                 break
             prediction = candidate.prediction
-            if candidate.first_rank_bytes() > budget or prediction.memory.peak_bytes > budget:
+            if candidate.first_rank_bytes > budget or not prediction.fits_within(budget):
                 continue
             if best is None or prediction.even_time.total_ns < best.even_time.total_ns:
                 best = prediction
@@ -61,10 +65,11 @@ class _Candidate:
     prediction: Prediction
     bound_ns: int
 
+    @cached_property
     def first_rank_bytes(self) -> int:
         """The first pipeline rank is usually the fullest, and rules most plans out at a fraction of the cost."""
         setup, blocks = self.prediction.setup, self.prediction.blocks
-        return memory_of(setup, blocks, holdings_of(setup, blocks, 0), 0).peak_bytes
+        return memory_of(setup, blocks, holdings_of(setup, blocks, 0), 0, quick=True).peak_bytes
 
 
 def _strategies(request: Request) -> Iterator[Strategy]:
@@ -76,7 +81,8 @@ def _strategies(request: Request) -> Iterator[Strategy]:
                 for vpp in range(1, min(MAX_VPP, layers // pp) + 1 if pp > 1 else 2):
                     schedule = job.schedule or ("interleaved" if vpp > 1 else "1f1b")
                     dp = job.gpus // (tp * pp)
-                    yield Strategy(tp, pp, vpp, dp, sequence_parallel and tp > 1, schedule, micro_batch)
+                    for ep in expert_degrees(request, pp):
+                        yield Strategy(tp, pp, vpp, dp, sequence_parallel and tp > 1, schedule, micro_batch, ep=ep)
 
 
 def _candidates(request: Request) -> list[_Candidate]:
@@ -88,11 +94,12 @@ def _candidates(request: Request) -> list[_Candidate]:
         except InputError as error:
             errors.append(error)
             continue
-        # A layer's cost does not depend on the pipeline, nor on more of the placement than tp covers.
-        placement = setup.placement
+        # A layer's cost does not depend on the pipeline, nor on more of the placement than its own groups cover.
+        placement, mesh = setup.placement, setup.mesh
+        reach = max(mesh.size([axis]) * mesh.stride(axis) for axis in ("tp", "ep") if axis == "tp" or strategy.ep > 1)
         covered = zip(placement.dimensions, placement.strides, strict=True)
-        links = tuple(dimension for dimension, stride in covered if stride < strategy.tp)
-        key = (strategy.tp, strategy.micro_batch, strategy.dp > 1, links)
+        links = tuple(dimension for dimension, stride in covered if stride < reach)
+        key = (strategy.tp, strategy.ep, strategy.micro_batch, setup.plan, reach, links)
         if key not in lowered:
             lowered[key] = lower_blocks(setup)
         candidates.append(_Candidate(Prediction(setup, lowered[key]), _bound_ns(setup, lowered[key])))
@@ -102,9 +109,14 @@ def _candidates(request: Request) -> list[_Candidate]:
 
 
 def _bound_ns(setup: Setup, blocks: Blocks) -> int:
-    block_ns = {block: lowered.forward.elapsed_ns + lowered.backward.elapsed_ns for block, lowered in blocks.items()}
+    block_ns = {
+        block: lowered.pieces["forward"].elapsed_ns + lowered.pieces["backward"].elapsed_ns
+        for block, lowered in blocks.items()
+    }
     stage_ns = [sum(block_ns[layer.block] for layer in stage) for stage in setup.stages]
     pp, microbatches = setup.strategy.pp, setup.microbatches
+    if setup.strategy.schedule in SPLIT_BACKWARD:
+        return microbatches * max(sum(stage_ns[stage] for stage in setup.stages_of(rank)) for rank in range(pp))
     # A rank runs all its passes, after the first microbatch reaches it and before the last has left it.
     fill_ns = list(accumulate(stage_ns, initial=0))
     bound_ns = max(fill_ns[rank] + microbatches * sum(stage_ns[rank::pp]) for rank in range(pp))
@@ -123,7 +135,7 @@ def _bound_ns(setup: Setup, blocks: Blocks) -> int:
 
 
 def _nothing_fits(request: Request, candidates: list[_Candidate]) -> InputError:
-    lightest = sorted(candidates, key=_Candidate.first_rank_bytes)[:8]
+    lightest = sorted(candidates, key=lambda candidate: candidate.first_rank_bytes)[:8]
     closest = min((candidate.prediction for candidate in lightest), key=lambda p: p.memory.peak_bytes)
     strategy, device = closest.setup.strategy, request.topology.device
     return InputError(

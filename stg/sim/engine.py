@@ -35,6 +35,9 @@ class Rules(Protocol):
     def is_local(self, work: Work) -> bool:
         """Whether a node just takes its duration, whatever other ranks do."""
 
+    def communicator(self, work: Work) -> str:
+        """A group's members pair up those of its collectives that have the same communicator, in turn."""
+
     def counts_all_groups(self, work: Work) -> bool:
         """Whether a collective's members must also have entered equally many collectives in all their groups."""
 
@@ -63,6 +66,7 @@ def run_trace(trace: Trace, rules: Rules) -> Run:
 
 
 _MessageKey = tuple[int, int, int]  # the receiver's peer slot, the tag and the bytes
+_Turn = tuple[str, int]  # a communicator, and how many collectives came before on it
 
 
 class _Program:
@@ -97,8 +101,8 @@ class _Actor:
         self.remaining: dict[int, int] = {}  # of the nodes for which some dependencies have ended, but not all
         self.queues: dict[int, list[int]] = {}  # by busy unit: the nodes that wait for it
         self.claims: dict[int, tuple[int, int]] = {}  # by unit: the time and the event of the last claim on it
-        self.joined: dict[int, int] = defaultdict(int)  # by group slot: how many collectives it has entered
-        self.inside: dict[tuple[int, int], tuple[int, int]] = {}  # by (slot, count): the node, and since when
+        self.joined: dict[tuple[int, str], int] = defaultdict(int)  # collectives entered, by slot and communicator
+        self.inside: dict[tuple[int, _Turn], tuple[int, int]] = {}  # by slot and turn: the node, and since when
         self.inbox: dict[_MessageKey, deque[tuple[int, int]]] = {}  # arrival times and orders, not yet asked for
         self.receives: dict[_MessageKey, deque[int]] = {}
         self.channels: list[tuple[_Channel, int]] = []  # by group slot: the channel, and this party in it
@@ -122,7 +126,7 @@ class _Channel:
         self.group_class, self.members = group_class, members
         distinct, self.first_member, self.party_of_member = np.unique(seats, return_index=True, return_inverse=True)
         self.parties = {seat: party for party, seat in enumerate(distinct.tolist())}
-        self.open: dict[int, dict[int, tuple[_Actor, int]]] = defaultdict(dict)  # by count, then party
+        self.open: dict[_Turn, dict[int, tuple[_Actor, int]]] = defaultdict(dict)  # then by party
 
 
 class _Engine:
@@ -214,10 +218,11 @@ class _Engine:
             if work is None:
                 self.end(actor, node, now + program.durations[node])
             elif work.kind is Kind.COLLECTIVE:
-                count = actor.joined[work.slot]
-                actor.joined[work.slot] = count + 1
-                actor.inside[work.slot, count] = (node, now)
-                self.join(actor, work.slot, count)
+                communicator = self.rules.communicator(work)
+                turn = (communicator, actor.joined[work.slot, communicator])
+                actor.joined[work.slot, communicator] += 1
+                actor.inside[work.slot, turn] = (node, now)
+                self.join(actor, work.slot, turn)
             elif work.kind is Kind.SEND:
                 self.send(actor, node, work, now)
             else:
@@ -252,16 +257,15 @@ class _Engine:
         else:
             actor.receives.setdefault(key, deque()).append(node)
 
-    def join(self, actor: _Actor, slot: int, count: int) -> None:
-        """Members pair their collectives by count."""
+    def join(self, actor: _Actor, slot: int, turn: _Turn) -> None:
         channel, party = actor.channels[slot]
-        present = channel.open[count]
+        present = channel.open[turn]
         present[party] = (actor, slot)
         if len(present) < len(channel.parties):
             return
         parties = [present[party] for party in range(len(present))]
-        entries = [other.inside[other_slot, count] for other, other_slot in parties]
-        work = actor.program.nodes[actor.inside[slot, count][0]][1]
+        entries = [other.inside[other_slot, turn] for other, other_slot in parties]
+        work = actor.program.nodes[actor.inside[slot, turn][0]][1]
         assert work is not None
         last = duration = 0
         for (other, _), (node, arrival) in zip(parties, entries, strict=True):
@@ -281,9 +285,9 @@ class _Engine:
         else:
             self.parting = (channel, taken)
             return
-        del channel.open[count]
+        del channel.open[turn]
         for (other, other_slot), (node, _), end in zip(parties, entries, ends, strict=True):
-            del other.inside[other_slot, count]
+            del other.inside[other_slot, turn]
             other.met.open += node, last
             self.end(other, node, last + end, _SCHEDULED_LAST)
 
@@ -304,8 +308,8 @@ class _Engine:
         self.parting = None
         self.connect()
         for actor in self.actors:
-            for slot, count in list(actor.inside):
-                self.join(actor, slot, count)
+            for slot, turn in list(actor.inside):
+                self.join(actor, slot, turn)
 
 
 def _firsts(classes: Classes) -> list[tuple[int, int]]:

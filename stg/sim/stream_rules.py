@@ -13,6 +13,9 @@ class StreamRules:
     def is_local(self, work: Work) -> bool:
         return work.slot < 0
 
+    def communicator(self, work: Work) -> str:
+        return work.stream
+
     def counts_all_groups(self, work: Work) -> bool:
         return False
 

@@ -21,6 +21,7 @@ class Framework(Struct, frozen=True, kw_only=True):
     overlap_grad_reduce: bool
     bucket_elements: Count
     bucket_elements_per_rank: Count
+    selective: str = "attention"  # op classes and steps, with commas between
 
 
 def framework_presets() -> dict[str, Path]:

@@ -1,62 +1,106 @@
-"""The parameters that one pipeline rank holds, and how their gradients are reduced."""
+"""The parameters that one pipeline rank holds, and the buckets in which they are reduced and gathered."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
 
 from stg.model.model import Parameter
-from stg.parallel.buckets import Bucket, Gradient, fill_buckets
-from stg.parallel.layout import TENSOR_AXIS
+from stg.parallel.buckets import Bucket, Member, fill_buckets, unit_bucket
+from stg.synth.links import group_size
 from stg.synth.pieces import Blocks
 from stg.synth.setup import Setup
 from stg.units import ELEMENT_BYTES
 
 
-@dataclass(frozen=True)
-class Tie:
-    """A weight of which other pipeline ranks hold copies."""
-
-    name: str
-    number: int  # in `Setup.tied_holders`
-    elements: int
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Holdings:
-    buckets: dict[int, list[Bucket]]  # by stage
-    elements: int  # padding included
-    updated_elements: int  # those whose optimizer state is here
-    replicated_elements: int  # whole on every tensor-parallel rank, but each sees only some of the tokens
-    ties: list[Tie]
+    setup: Setup
+    buckets: dict[int, list[Bucket]]  # by stage, in the order in which backward completes them
+    # By tp or etp: what is whole on every rank of that group, though each sees only some of the tokens.
+    replicated: dict[str, list[Member]]
+    ties: dict[int, Member]  # by number in `Setup.tied_holders`: weights of which other ranks hold copies
+    narrow_elements: int  # of the weights that also have a low-precision copy
+
+    @cached_property
+    def all_buckets(self) -> list[Bucket]:
+        return [bucket for stage in sorted(self.buckets, reverse=True) for bucket in self.buckets[stage]]
+
+    @cached_property
+    def elements(self) -> int:
+        return sum(bucket.elements for bucket in self.all_buckets)
+
+    @cached_property
+    def updated_elements(self) -> int:
+        """Those whose optimizer state is here."""
+        return sum(bucket.elements // shard_count(self.setup, bucket.expert) for bucket in self.all_buckets)
+
+
+def shard_group(setup: Setup, expert: bool) -> str:
+    """The ranks that share out a bucket: all its replicas, or under hybrid sharding some of them."""
+    if setup.request.job.shard_group:
+        return "eshard" if expert else "shard"
+    return "edp" if expert else "dp"
+
+
+def shard_count(setup: Setup, expert: bool) -> int:
+    return group_size(setup, shard_group(setup, expert)) if setup.request.job.zero else 1
 
 
 def optimizer_state_bytes(setup: Setup) -> int:
     """Per element: Adam's two moments, and a master weight unless the weight is fp32 itself."""
-    return ELEMENT_BYTES["fp32"] * (2 if setup.request.job.dtype == "fp32" else 3)
+    return ELEMENT_BYTES["fp32"] * (2 if setup.dtype == "fp32" and setup.request.job.zero < 3 else 3)
 
 
 def holdings_of(setup: Setup, blocks: Blocks, pipeline_rank: int) -> Holdings:
-    framework, pp, dp = setup.request.framework, setup.strategy.pp, setup.strategy.dp
-    shards = dp if setup.request.job.zero == 1 else None
     tied = {name for pair in setup.model.ties.items() for name, _ in pair}
-    ties, shared = [], set[Parameter]()
-    for number, (owner, holders) in enumerate(setup.tied_holders.items()):
-        shared.update(holders.values())
-        if len(holders) > 1 and pipeline_rank in holders:
-            block = next(layer.block for layer in setup.model.layers if layer.name == owner[0])
-            ties.append(Tie(f"{owner[0]}.{owner[1].name}", number, blocks[block].parameter_elements[owner[1]]))
-    skipped = set(setup.model.ties) - shared  # they use a copy that is on this rank already
-    buckets, replicated = {}, 0
-    for stage in range(pipeline_rank, len(setup.stages), pp):
-        gradients = []
+    shared = {holder for holders in setup.tied_holders.values() for holder in holders.values()}
+    buckets: dict[int, list[Bucket]] = {}
+    replicated: dict[str, list[Member]] = defaultdict(list)
+    own_ties: dict[Parameter, Member] = {}
+    narrow_elements = 0
+    for stage in setup.stages_of(pipeline_rank):
+        members: tuple[list[Member], list[Member]] = ([], [])
         for layer in reversed(setup.stages[stage]):
-            lowered = blocks[layer.block]
-            for tensor, elements in reversed(lowered.parameter_elements.items()):
-                is_tied = layer.name in tied
-                if not (is_tied and (layer.name, tensor) in skipped):
-                    gradients.append(Gradient(elements, layer.name, is_tied and (layer.name, tensor) in shared))
-                    replicated += elements * (TENSOR_AXIS in lowered.sharded.gradients[tensor].layout.partial)
+            for held in reversed(blocks[layer.block].parameters):
+                parameter = (layer.name, held.tensor)
+                is_shared = layer.name in tied and parameter in shared
+                if layer.name in tied and not is_shared and parameter in setup.model.ties:
+                    continue  # it uses a copy that is on this rank already
+                member = Member(parameter, held.elements, is_shared)
+                members[held.expert].append(member)
+                narrow_elements += held.elements * held.narrow
+                if held.unreduced_over:
+                    replicated[held.unreduced_over].append(member)
+                if is_shared:
+                    own_ties[parameter] = member
+        filled = [*_buckets(setup, stage, members[0], False), *_buckets(setup, stage, members[1], True)]
+        position = {layer.name: n for n, layer in enumerate(setup.stages[stage])}
+        buckets[stage] = sorted(filled, key=lambda bucket: -position[bucket.layer])
+    ties = {
+        number: own_ties[holders[pipeline_rank]]
+        for number, holders in enumerate(setup.tied_holders.values())
+        if len(holders) > 1 and pipeline_rank in holders
+    }
+    return Holdings(setup, buckets, replicated, ties, narrow_elements)
+
+
+def _buckets(setup: Setup, stage: int, members: list[Member], expert: bool) -> Iterator[Bucket]:
+    framework, zero, shards = setup.request.framework, setup.request.job.zero, shard_count(setup, expert)
+    if zero < 2:
         # Later stages end their backward passes early, so the pipeline's drain already hides their reduction.
         cut = framework.overlap_grad_reduce and stage == 0
-        limit = max(framework.bucket_elements, framework.bucket_elements_per_rank * dp) if cut else None
-        buckets[stage] = fill_buckets(gradients, limit, shards)
-    total = sum(bucket.elements for filled in buckets.values() for bucket in filled)
-    return Holdings(buckets, total, total // (shards or 1), replicated, ties)
+        limit = max(framework.bucket_elements, framework.bucket_elements_per_rank * group_size(setup, "dp"))
+        yield from fill_buckets(members, limit if cut else None, shards if zero else None, expert)
+        return
+    # A layer is a unit, but layers that share a weight on this rank are one, which ends with the first of them.
+    here = {member.parameter[0] for member in members} | {layer.name for layer in setup.stages[stage]}
+    merged = {user[0]: owner[0] for user, owner in setup.model.ties.items() if owner[0] in here}
+    position = {layer.name: n for n, layer in enumerate(setup.stages[stage])}
+
+    def unit(member: Member) -> int:
+        return -position[merged.get(member.parameter[0], member.parameter[0])]
+
+    for _, unit_members in groupby(sorted(members, key=unit), key=unit):
+        yield unit_bucket(unit_members, shards, expert)

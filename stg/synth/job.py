@@ -5,14 +5,17 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from stg.inputs.checked import SchemaVersion
+from stg.model.recompute import Recompute
 from stg.parallel.schedules import ScheduleName
-from stg.units import Dtype
+from stg.units import JobDtype
 
 MAX_GPUS = 2**20
 DEGREES = ("tp", "cp", "pp", "vpp", "ep", "etp", "dp")
 
 Degree = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
 Amount = Annotated[int, Meta(ge=1, le=2**30)]
+ContextMode = Literal["ring", "all-gather", "all-to-all"]
+Capacity = Annotated[float, Meta(gt=0, le=1024)]
 Slowdown = Annotated[float, Meta(ge=1, le=1000)]
 Jitter = Annotated[float, Meta(ge=0, le=0.9, extra={"unit": "share"})]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -31,25 +34,33 @@ class Job(Struct, frozen=True, kw_only=True):
         dict[str, Any], _help("Change a size (layers=4), topology.KEY or framework.KEY. May be repeated.")
     ] = {}
     topology: Annotated[str, _help("A preset or a file.")] = "nvl72"
-    gpus: Annotated[Degree, _help("tp x dp x pp.")]
+    gpus: Annotated[Degree, _help("tp x cp x dp x pp.")]
     gpus_per_domain: Annotated[
         Degree | None, _help("GPUs used in each NVLink domain. By default the most that cut all groups evenly.")
     ] = None
     tp: Annotated[Degree | None, _help("Tensor-parallel degree. With no degree given, stg chooses all.")] = None
-    cp: Annotated[Literal[1] | None, _help("Context-parallel degree.")] = None
+    cp: Annotated[Degree | None, _help("Context-parallel degree.")] = None
+    cp_mode: Annotated[ContextMode, _help("How attention reaches the rest of the sequence.")] = "ring"
     pp: Annotated[Degree | None, _help("Pipeline-parallel degree.")] = None
     vpp: Annotated[Degree | None, _help("Chunks of layers on each pipeline rank.")] = None
-    ep: Annotated[Literal[1] | None, _help("Expert-parallel degree.")] = None
-    etp: Annotated[Literal[1] | None, _help("Tensor-parallel degree of the experts.")] = None
+    ep: Annotated[Degree | None, _help("Expert-parallel degree, carved out of the same GPUs.")] = None
+    etp: Annotated[Degree | None, _help("Tensor-parallel degree of the experts.")] = None
+    capacity_factor: Annotated[Capacity | None, _help("Pad each expert to this many times its even share.")] = None
     dp: Annotated[Degree | None, _help("Data-parallel degree. By default the GPUs that are left.")] = None
-    zero: Annotated[Literal[0, 1], _help("ZeRO stage; 1 shards the optimizer.")] = 1
+    rank_order: Annotated[str, _help("The mesh axes, fastest first.")] = "tp-cp-ep-dp-pp"
+    stage_layers: Annotated[str | None, _help("The layers of each pipeline stage, as 26,28,26.")] = None
+    zero: Annotated[Literal[0, 1, 2, 3], _help("ZeRO stage; 3 is FSDP.")] = 1
+    shard_group: Annotated[Degree | None, _help("With --zero 3, shard over this many GPUs, and replicate beyond.")] = (
+        None
+    )
+    offload_optimizer: Annotated[bool, _help("Keep the optimizer's state in host memory.")] = False
     sequence_parallel: Annotated[bool | None, _help("On by default when tp is above 1.")] = None
     schedule: Annotated[ScheduleName | None, _help("By default 1f1b, or interleaved when vpp is above 1.")] = None
-    recompute: Annotated[Literal["none"], _help("Activation recomputation.")] = "none"
+    recompute: Annotated[Recompute, _help("Activation recomputation.")] = "none"
     seq_len: Annotated[Amount | None, _help("Tokens in a sequence. By default the model's own length.")] = None
     global_batch: Annotated[Amount | None, _help("Sequences in a step. By default 2 per GPU.")] = None
     micro_batch: Annotated[Amount | None, _help("Sequences in a microbatch. By default 1.")] = None
-    dtype: Annotated[Dtype, _help("Of weights and activations.")] = "bf16"
+    dtype: Annotated[JobDtype, _help("Of weights and activations; the narrow ones apply to products only.")] = "bf16"
     framework: Annotated[str, _help("The software whose habits the trace follows: a preset or a file.")] = "megatron"
     mode: Annotated[Literal["train"], _help("What one step does.")] = "train"
     compute: Annotated[

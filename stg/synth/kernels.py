@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from stg.model.graph import Role
-from stg.parallel.shard import Compute, Phase, Reshard, Step, Value
+from stg.parallel.steps import Compute, Phase, Reshard, Shift, Step, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Kernel:
         return ".".join(filter(None, (shared, joined, first.direction)))
 
 
-Launch = Kernel | Reshard
+Launch = Kernel | Reshard | Shift
 
 
 def launches(forward: Phase, backward: Phase, fuse: bool) -> tuple[list[Launch], list[Launch]]:
@@ -41,6 +41,17 @@ def launches(forward: Phase, backward: Phase, fuse: bool) -> tuple[list[Launch],
     siblings = _siblings(forward) if fuse else {}
     in_forward, in_backward = (_fused(phase.steps, siblings, readers) for phase in (forward, backward))
     return _issue_early(in_forward), _issue_early(in_backward)
+
+
+def split_backward(backward: Sequence[Launch], result: Value | None) -> tuple[list[Launch], list[Launch]]:
+    """What leads to the input's gradient, and what reaches only the parameters'. Recomputation stays in the first."""
+    needed, first = {result}, set()
+    for launch in reversed(backward):
+        again = isinstance(launch, Kernel) and launch.parts[0].op.direction == "refwd"
+        if again or needed.intersection(launch.outputs):
+            first.add(launch)
+            needed.update(launch.inputs)
+    return [one for one in backward if one in first], [one for one in backward if one not in first]
 
 
 def _siblings(forward: Phase) -> dict[str, Hashable]:
@@ -75,7 +86,7 @@ def _fused(
 
 
 def _launch(group: list[Step], readers: dict[Value, list[Step | None]]) -> Launch:
-    if isinstance(group[0], Reshard):
+    if not isinstance(group[0], Compute):
         return group[0]
     parts = tuple(step for step in group if isinstance(step, Compute))
     made = [value for part in parts for value in part.outputs]

@@ -6,6 +6,7 @@ import numpy as np
 
 from stg.collective import Collective
 from stg.hardware.network_cost import Span, collective_ns, message_ns, span_of
+from stg.hardware.placement import Placement
 from stg.synth.setup import Setup
 from stg.trace.template import Ints, Kind, Template, Work, ints
 from stg.trace.trace import Cohort, GroupTable, make_cohorts
@@ -13,12 +14,23 @@ from stg.trace.trace import Cohort, GroupTable, make_cohorts
 # Each kind of group: the mesh axes that it runs along, and its purpose in the manifest.
 GROUPS = {
     "tp": (("tp",), "tensor parallel"),
-    "dp": (("dp",), "data parallel"),
+    "cp": (("cp",), "context parallel"),
+    "dp": (("cp", "dp"), "data parallel"),
+    "shard": (("shard",), "weight shards"),
+    "replica": (("replica",), "replicas of a shard"),
+    "ep": (("ep",), "expert parallel"),
+    "etp": (("etp",), "expert tensor parallel"),
+    "etp_ep": (("etp", "ep"), "expert token counts"),
+    "edp": (("edp",), "expert data parallel"),
+    "eshard": (("eshard",), "expert weight shards"),
+    "batch": (("dp",), "data parallel"),
     "model": (("tp", "pp"), "model parallel"),
-    "world": (("tp", "dp", "pp"), "all ranks"),
+    "world": (("tp", "cp", "dp", "pp"), "all ranks"),
 }
 # Later group slots are those of tied weights, one for each.
 _FIRST_TIE_SLOT = len(GROUPS)
+# Peer slots 0 and 1 are the next and the previous rank of the context-parallel ring; pipeline ranks follow.
+_FIRST_PIPELINE_SLOT = 2
 
 
 def group_size(setup: Setup, group: str) -> int:
@@ -29,6 +41,11 @@ def group_size(setup: Setup, group: str) -> int:
 def _group_span(setup: Setup, group: str) -> Span:
     """Placement cuts every group evenly, so the first of a kind stands for all."""
     return span_of(setup.placement, setup.mesh.offsets(GROUPS[group][0]))
+
+
+@lru_cache(maxsize=4096)
+def _pair_span(placement: Placement, one: int, other: int) -> Span:
+    return span_of(placement, ints([one, other]))
 
 
 def collective_work(setup: Setup, name: str, collective: Collective, group: str, input_bytes: int) -> tuple[Work, int]:
@@ -52,23 +69,34 @@ def tie_reduce_work(setup: Setup, name: str, number: int, size_bytes: int) -> tu
 def message_work(
     setup: Setup, what: str, kind: Kind, pipeline_rank: int, other: int, size_bytes: int
 ) -> tuple[Work, int]:
-    """A peer's slot is its pipeline rank."""
     name = f"{what}.{kind.name.lower()}"
-    work = Work(name, kind, name, size_bytes, slot=other)
-    pair = span_of(setup.placement, ints([pipeline_rank, other]) * setup.mesh.stride("pp"))
+    work = Work(name, kind, name, size_bytes, slot=_FIRST_PIPELINE_SLOT + other)
+    stride = setup.mesh.stride("pp")
+    pair = _pair_span(setup.placement, pipeline_rank * stride, other * stride)
     return work, message_ns(setup.placement, pair, size_bytes)
+
+
+def shift_work(setup: Setup, name: str, direction: int, kind: Kind, size_bytes: int) -> tuple[Work, int]:
+    """A ring moves at the pace of its slowest link, so every rank is given that link's time."""
+    onwards = (direction > 0) == (kind is Kind.SEND)
+    work = Work(f"{name}.{kind.name.lower()}", kind, f"cp.{kind.name.lower()}", size_bytes, slot=int(not onwards))
+    return work, message_ns(setup.placement, _group_span(setup, "cp"), size_bytes)
 
 
 def bind(setup: Setup, template: Template, pipeline_rank: int, table: GroupTable) -> list[Cohort]:
     """Fill a template's slots for all the ranks of one pipeline rank."""
     mesh = setup.mesh
     stride = mesh.stride("pp")
-    ranks = mesh.offsets([axis for axis in mesh.names if axis != "pp"]) + pipeline_rank * stride
+    ranks = mesh.offsets(("tp", "cp", "dp")) + pipeline_rank * stride
     groups: dict[int, Ints] = {}
     peers: dict[int, Ints] = {}
     for kind, slot in sorted({(work.kind, work.slot) for work in template.works if work.slot >= 0}):
+        if kind is not Kind.COLLECTIVE and slot < _FIRST_PIPELINE_SLOT:
+            place = mesh.coordinate("cp", ranks)
+            peers[slot] = ranks + ((place + (-1 if slot else 1)) % setup.strategy.cp - place) * mesh.stride("cp")
+            continue
         if kind is not Kind.COLLECTIVE:
-            peers[slot] = ranks + (slot - pipeline_rank) * stride
+            peers[slot] = ranks + (slot - _FIRST_PIPELINE_SLOT - pipeline_rank) * stride
             continue
         if slot < _FIRST_TIE_SLOT:
             axes, purpose = list(GROUPS.values())[slot]

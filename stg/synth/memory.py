@@ -1,12 +1,13 @@
 """The most memory that a rank needs during a step."""
 
+from collections import Counter
 from dataclasses import dataclass
 
-from stg.parallel.schedules import schedule
+from stg.parallel.schedules import PassKind, schedule
 from stg.synth.holdings import Holdings, optimizer_state_bytes
 from stg.synth.pieces import Blocks, Footprint
 from stg.synth.setup import Setup
-from stg.units import ELEMENT_BYTES
+from stg.units import ELEMENT_BYTES, bytes_of
 
 
 @dataclass(frozen=True)
@@ -21,35 +22,52 @@ class Memory:
         return self.weights_bytes + self.gradients_bytes + self.optimizer_bytes + self.activations_bytes
 
 
-def _pass_footprint(setup: Setup, blocks: Blocks, stage: int, forward: bool) -> Footprint:
+def _pass_footprint(setup: Setup, blocks: Blocks, stage: int, kind: PassKind) -> Footprint:
     """From the arrival of its input to the departure of its output."""
     layers = setup.stages[stage]
     before = blocks[setup.stages[stage - 1][-1].block].output_bytes if stage else 0
     after = blocks[layers[-1].block].output_bytes
-    received, sent = (before, after) if forward else (after, before)
+    received, sent = {"forward": (before, after), "weights": (0, 0)}.get(kind, (after, before))
     footprint = Footprint(received, received)
-    for layer in layers if forward else reversed(layers):
-        footprint = footprint.then(blocks[layer.block].piece(forward).footprint)
+    for layer in layers if kind == "forward" else reversed(layers):
+        footprint = footprint.then(blocks[layer.block].pieces[kind].footprint)
     return footprint.then(Footprint(0, -sent))
 
 
-def memory_of(setup: Setup, blocks: Blocks, holdings: Holdings, pipeline_rank: int) -> Memory:
+def _activations_bytes(setup: Setup, blocks: Blocks, pipeline_rank: int, rounds: int) -> int:
     strategy = setup.strategy
-    footprints = {
-        (stage, forward): _pass_footprint(setup, blocks, stage, forward)
-        for stage in holdings.buckets
-        for forward in (True, False)
-    }
-    # Once a one-forward-one-backward schedule is under way, it repeats itself every pp microbatches.
-    microbatches = setup.microbatches if strategy.schedule == "gpipe" else min(setup.microbatches, 4 * strategy.pp)
+    microbatches = setup.microbatches if strategy.schedule == "gpipe" else min(setup.microbatches, rounds * strategy.pp)
+    footprints: dict[tuple[int, PassKind], Footprint] = {}
     level = peak = 0
-    for stage, _, forward in schedule(strategy.schedule, pipeline_rank, strategy.pp, strategy.vpp, microbatches):
-        footprint = footprints[stage, forward]
+    for stage, _, kind in schedule(strategy.schedule, pipeline_rank, strategy.pp, strategy.vpp, microbatches):
+        if (stage, kind) not in footprints:
+            footprints[stage, kind] = _pass_footprint(setup, blocks, stage, kind)
+        footprint = footprints[stage, kind]
         peak = max(peak, level + footprint.peak_bytes)
         level += footprint.net_bytes
+    return peak
+
+
+def memory_of(setup: Setup, blocks: Blocks, holdings: Holdings, pipeline_rank: int, quick: bool = False) -> Memory:
+    """`quick` gives a lower bound, from the first microbatches alone."""
+    # Once under way, every schedule but GPipe repeats itself each pp microbatches.
+    rounds = {"1f1b": (1, 2), "interleaved": (1, 4)}.get(setup.strategy.schedule, (4, 4))[not quick]
+    job = setup.request.job
+    weights = gradients = holdings.elements
+    if job.zero >= 2:
+        units: Counter[str] = Counter()
+        for bucket in holdings.all_buckets:
+            units[bucket.layer] += bucket.elements
+        largest = [elements for _, elements in units.most_common(2)]
+        # Beside the shards, a unit's gradient is whole until it is reduced.
+        deferred = job.zero == 3 and setup.strategy.pp > 1
+        gradients = holdings.updated_elements + (holdings.elements if deferred else sum(largest[:1]))
+        if setup.reshards_weights:
+            weights = sum(largest)  # the unit that runs, and the one that is prefetched
+    narrow_bytes = bytes_of(holdings.narrow_elements * weights // max(holdings.elements, 1), job.dtype)
     return Memory(
-        holdings.elements * setup.element_bytes,
-        holdings.elements * ELEMENT_BYTES[setup.gradient_dtype],
-        holdings.updated_elements * optimizer_state_bytes(setup),
-        peak,
+        weights * setup.element_bytes + narrow_bytes,
+        gradients * ELEMENT_BYTES[setup.gradient_dtype],
+        0 if job.offload_optimizer else holdings.updated_elements * optimizer_state_bytes(setup),
+        _activations_bytes(setup, blocks, pipeline_rank, rounds),
     )

@@ -13,7 +13,6 @@ from stg.synth.pieces import Blocks, lower_blocks
 from stg.synth.setup import Setup
 from stg.synth.step import PASS_CLASS, step_trace
 from stg.synth.stragglers import with_stragglers
-from stg.trace.template import Kind
 from stg.trace.trace import Trace
 
 
@@ -57,6 +56,11 @@ class Prediction:
     def fits(self) -> bool:
         return self.memory.peak_bytes <= self.setup.request.topology.device.memory_bytes
 
+    def fits_within(self, budget_bytes: float) -> bool:
+        """Stops at the first rank that does not."""
+        memories = (memory_of(self.setup, self.blocks, held, rank) for rank, held in enumerate(self.holdings))
+        return all(memory.peak_bytes <= budget_bytes for memory in memories)
+
     def trace(self) -> Trace:
         return with_stragglers(step_trace(self.setup, self.blocks, self.holdings), self.setup.request.job)
 
@@ -82,19 +86,24 @@ class Prediction:
             template = timeline.template
             passes = np.array([work.op_class == PASS_CLASS for work in template.works])[template.work]
             busy.append(int(template.duration_ns[passes].sum()))
-            optimizer.append(template.duration_ns[(template.kind == Kind.COMPUTE) & ~passes])
+            optimizer.append(template.duration_ns[(template.column("slot") < 0) & ~passes])
             last_pass_ends.append(int(timeline.finish_ns[passes].max()))
         rank = int(np.argmax(busy))
-        lowered = [self.blocks[layer.block] for stage in setup.stages[rank :: setup.strategy.pp] for layer in stage]
-        compute_ns = setup.microbatches * sum(b.forward.compute_ns + b.backward.compute_ns for b in lowered)
+        lowered = [self.blocks[layer.block] for stage in setup.stages_of(rank) for layer in setup.stages[stage]]
+        compute_ns = setup.microbatches * sum(
+            b.pieces["forward"].compute_ns + b.pieces["backward"].compute_ns for b in lowered
+        )
         zeroing_ns, updating_ns = int(optimizer[rank][:1].sum()), int(optimizer[rank][1:].sum())
         tail_ns = run.time_ns - max(last_pass_ends)
         updating_ns = min(updating_ns, tail_ns)  # an early stage's update can run while the pipeline drains
+        gaps_ns = max(last_pass_ends) - busy[rank] - zeroing_ns
+        # With no pipeline, the only gaps between layers are waits for gathered weights.
+        gathering_ns = gaps_ns if setup.strategy.pp == 1 else 0
         return StepTime(
             compute_ns,
             busy[rank] - compute_ns,
-            max(last_pass_ends) - busy[rank] - zeroing_ns,
-            tail_ns - updating_ns,
+            gaps_ns - gathering_ns,
+            tail_ns - updating_ns + gathering_ns,
             zeroing_ns + updating_ns,
         )
 

@@ -19,6 +19,7 @@ from stg.model.spec import Spec
 from stg.synth.framework import Framework, framework_presets, load_framework
 from stg.synth.job import DEGREES, Job
 from stg.synth.stragglers import checked_stragglers
+from stg.units import rate_name
 
 # A manifest's job is fully resolved. A flag beside it also reopens the options that followed from that one.
 _FOLLOWS_FROM = {
@@ -26,6 +27,8 @@ _FOLLOWS_FROM = {
     "gpus_per_domain": ("gpus", "topology", *DEGREES),
     "sequence_parallel": ("tp",),
     "schedule": ("vpp",),
+    "vpp": ("schedule",),
+    "stage_layers": ("pp", "vpp"),
 }
 
 
@@ -88,11 +91,11 @@ def read_request(options: Mapping[str, Any], config: Path | None = None) -> Requ
     model = build_model(spec, changes[""], job.seq_len)
     topology = with_changes(sources.topology, changes["topology"], "topology")
     if topology.device.peak_flops(job.dtype) is None:
-        known = [dtype for dtype in ("fp32", "bf16", "fp16") if topology.device.peak_flops(dtype)]
+        known = [dtype for dtype in ("fp32", "bf16", "fp16", "fp8") if topology.device.peak_flops(dtype)]
         raise InputError(
             f"{topology.name} gives no {job.dtype} rate for its device. "
             + (f"Use --dtype {listing(known)}, or add " if known else "Add ")
-            + f"one with --set topology.device.tflops.{job.dtype}=TFLOPS."
+            + f"one with --set topology.device.tflops.{rate_name(job.dtype)}=TFLOPS."
         )
     framework = with_changes(sources.framework, changes["framework"], "framework")
     # Names, not paths: a manifest must not depend on the machine that wrote it.
@@ -116,6 +119,8 @@ def _plain(options: Mapping[str, Any], keep_empty: bool = False) -> dict[str, An
             raise fault(key, f"the key {str(name)!r} is given twice")
         if value is not None or keep_empty:
             plain[name] = _plain(value, keep_empty=True) if name == "set" and isinstance(value, dict) else value
+            if name == "stage_layers" and isinstance(value, list | tuple):
+                plain[name] = ",".join(map(str, value))
             if name == "stragglers" and isinstance(value, dict):
                 plain[name] = {Text(str(key), getattr(key, "place", "")): factor for key, factor in value.items()}
     return plain

@@ -8,11 +8,13 @@ from functools import cached_property
 
 from stg.model.graph import Role, Tensor
 from stg.model.model import Layer
-from stg.parallel.shard import Reshard, Value
+from stg.parallel.schedules import PassKind
+from stg.parallel.steps import Reshard, Shift, Value
 from stg.synth.holdings import Holdings, optimizer_state_bytes
-from stg.synth.pieces import Blocks, value_bytes
+from stg.synth.kernels import Kernel
+from stg.synth.pieces import Blocks
 from stg.synth.setup import Setup
-from stg.trace.template import Template
+from stg.trace.template import Kind, Template
 
 Tensors = tuple[tuple[str, int], ...]
 
@@ -57,17 +59,20 @@ class TensorNames:
                 names.setdefault(value, names[step.inputs[0]] if step in slices else own)
         return names
 
-    def of_layer(self, layer: Layer, forward: bool) -> Template:
-        piece, names = self.blocks[layer.block].piece(forward), self.names(layer)
+    def of_layer(self, layer: Layer, kind: PassKind) -> Template:
+        lowered, names = self.blocks[layer.block], self.names(layer)
+        piece = lowered.pieces[kind]
 
         def listed(values: list[Value]) -> Tensors:
-            return tuple((names[v], value_bytes(self.setup, v)) for v in values if v.tensor.role is not Role.DATA)
+            return tuple((names[v], lowered.widths.bytes(v)) for v in values if v.tensor.role is not Role.DATA)
 
         changes = {}
-        for number, launch in enumerate(piece.launches):
+        for number, work in enumerate(piece.template.works):
+            launch = work.meaning
+            assert isinstance(launch, Kernel | Reshard | Shift)
             # Gradients are added into buffers that are there already.
             added = [value for value in launch.outputs if not names[value].startswith(".")]
-            made = [value for value in launch.outputs if value not in added]
+            made = [value for value in launch.outputs if value not in added and work.kind is not Kind.SEND]
             changes[number] = {"reads": listed([*launch.inputs, *added]), "writes": listed(made)}
         return piece.template.with_works(changes)
 
@@ -79,5 +84,5 @@ class TensorNames:
             for layer in self.setup.stages[stage]:
                 sharded, names = self.blocks[layer.block].sharded, self.names(layer)
                 for value in (*sharded.parameters.values(), *sharded.gradients.values()):
-                    sizes[names[value]] = value_bytes(self.setup, value)
+                    sizes[names[value]] = self.blocks[layer.block].widths.bytes(value)
         return tuple(sizes.items())

@@ -18,17 +18,21 @@ class TemplateBuilder:
 
     def add(self, part: Template, after: Sequence[int] = (), prefix: str = "", tag: int = 0) -> list[int]:
         """Append a copy of `part` that starts once the nodes `after` end. Returns the nodes that end it."""
-        first = self.size
-        self.size += len(part.work)
+        first, size = self.size, len(part.work)
+        if not size:
+            return list(after)
+        self.size += size
         number = self._parts.setdefault(part, len(self._parts))
         self._stamps.append((number, self._prefixes.setdefault(prefix, len(self._prefixes)), tag))
         for entry in part.entries:
             self._before += after
             self._after += [first + entry] * len(after)
-        return [first + node for node in part.exits]
+        return [first] if size == 1 else [first + node for node in part.exits]
 
     def build(self) -> Template:
         parts = list(self._parts)
+        if not parts:
+            return Template((), (), *(ints([]),) * 6)
         part, prefix, tag = ints(self._stamps).T
         sizes, edge_counts = ints([len(p) for p in parts]), ints([len(p.before) for p in parts])
         lengths = sizes[part]

@@ -75,6 +75,8 @@ def _fixed_fields(work: Work) -> bytes:
         fields.append(_attribute("op_class", string_val=work.op_class))
         if work.unscaled_flops is not None:
             fields.append(_attribute("flops", int64_val=work.unscaled_flops))
+    elif work.kind in (Kind.MEMORY_LOAD, Kind.MEMORY_STORE):
+        fields.append(_attribute("tensor_size", uint64_val=work.size_bytes))
     else:
         if work.collective is not None:
             fields.append(_attribute("comm_type", int64_val=work.collective))

@@ -54,6 +54,7 @@ class Work:
     # Tensors as (name, bytes). A name that opens with a dot belongs to the node's microbatch.
     reads: tuple[tuple[str, int], ...] = ()
     writes: tuple[tuple[str, int], ...] = ()
+    meaning: object = None  # what the node stands for, to whoever made it
     on_cpu: bool = False
     lacks: frozenset[str] = frozenset()  # attributes that a file left out or gave wrongly
 

@@ -1,0 +1,12 @@
+schema_version: 1
+description: DeepSeek-V3, without its multi-token head
+extends: deepseek
+sizes:
+  layers: 61
+  hidden: 7168
+  ffn: 2048
+  heads: 128
+  experts: 256
+  top_k: 8
+  vocab: 129280
+  context: 4096

@@ -1,0 +1,119 @@
+schema_version: 1
+description: DeepSeek-V3, with latent attention, shared experts and leading dense layers; no multi-token head
+extends: llama
+
+# The defaults of Hugging Face's DeepseekV3Config.
+sizes:
+  layers: 61
+  dense_layers: 3
+  hidden: 7168
+  ffn: 2048  # of one expert
+  dense_ffn: 18432
+  heads: 128
+  head_dim: 128  # the part of a query or key that has no position
+  rope_dim: 64
+  value_dim: 128
+  q_rank: 1536
+  kv_rank: 512
+  experts: 256
+  shared_experts: 1
+  top_k: 8
+  vocab: 129280
+  context: 4096
+
+dims:
+  K: heads
+  G: 1
+  N: head_dim
+  R: rope_dim
+  D: head_dim + rope_dim
+  U: value_dim
+  Q: q_rank
+  L: kv_rank
+  F: dense_ffn
+  J: shared_experts * ffn
+  E: experts
+  X: experts
+  T: top_k
+  H: ffn
+
+blocks:
+  dense_layer:
+    like: layer
+    params:
+      wq_down: M Q
+      q_scale: Q
+      wq_plain: Q K N
+      wq_rope: Q K R
+      wkv_down: M L
+      kv_scale: L
+      wk_rope: M R
+      wk: L K N
+      wv: L K U
+      wo: K U M
+    forward:
+      attn.q_down: einsum(attn.norm, wq_down) -> B S Q
+      attn.kv_down: einsum(attn.norm, wkv_down) -> B S L
+      attn.k_rope: einsum(attn.norm, wk_rope) -> B S R
+      attn.q_latent: rmsnorm(attn.q_down, q_scale)
+      attn.kv_latent: rmsnorm(attn.kv_down, kv_scale)
+      attn.q_plain: einsum(attn.q_latent, wq_plain) -> B S K N
+      attn.q_rope: einsum(attn.q_latent, wq_rope) -> B S K R
+      attn.k: einsum(attn.kv_latent, wk) -> B S K N
+      attn.v: einsum(attn.kv_latent, wv) -> B S K U
+      attn.rope_q: concat(attn.q_plain, rope(attn.q_rope)) -> B S K D
+      attn.rope_k: concat(attn.k, rope(attn.k_rope)) -> B S K D
+  layer:
+    like: dense_layer
+    params: {router: M X, e_gate: E M H, e_up: E M H, e_down: E H M, w_gate: M J, w_up: M J, w_down: J M}
+    forward:
+      mlp.gate: einsum(mlp.norm, w_gate) -> B S J
+      mlp.up: einsum(mlp.norm, w_up) -> B S J
+      moe.scores: einsum(mlp.norm, router) -> B S X
+      moe.routed: route(moe.scores) -> B S T
+      moe.tokens: dispatch(mlp.norm, moe.routed) -> E C M
+      moe.weights: dispatch(moe.routed, moe.routed) -> E C
+      moe.gate: einsum(moe.tokens, e_gate) -> E C H
+      moe.up: einsum(moe.tokens, e_up) -> E C H
+      moe.act: swiglu(moe.gate, moe.up, moe.weights)
+      moe.down: einsum(moe.act, e_down) -> E C M
+      moe.out: combine(moe.down, moe.routed)
+      mlp.residual: add(attn.residual, mlp.down, moe.out)
+
+stack:
+  - embedding
+  - {block: dense_layer, repeat: "min(dense_layers, layers)"}
+  - {block: layer, repeat: "max(layers - dense_layers, 0)"}
+  - head
+
+sharding:
+  tensor: [K, F, J, V]
+  vocabulary: V
+  experts: E
+  expert_tensor: [H]
+
+huggingface:
+  model_type: deepseek_v3
+  sizes:
+    num_hidden_layers: layers
+    first_k_dense_replace: dense_layers
+    hidden_size: hidden
+    intermediate_size: dense_ffn
+    moe_intermediate_size: ffn
+    num_attention_heads: heads
+    qk_nope_head_dim: head_dim
+    qk_rope_head_dim: rope_dim
+    v_head_dim: value_dim
+    q_lora_rank: q_rank
+    kv_lora_rank: kv_rank
+    n_routed_experts: experts
+    n_shared_experts: shared_experts
+    num_experts_per_tok: top_k
+    vocab_size: vocab
+    max_position_embeddings: context
+    rope_scaling.original_max_position_embeddings: context
+    rope_parameters.original_max_position_embeddings: context
+    tie_word_embeddings: tied
+  # Null means queries with no latent, which this spec does not have; a size of 0 is refused.
+  when_null: {q_lora_rank: 0}
+  unsupported: [attention_bias]

@@ -1,0 +1,68 @@
+"""`stg.verify`."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from stg.api import PathName
+from stg.api.estimating import plan_job
+from stg.astra.tiers import split_by_tier
+from stg.errors import InputError, listing
+from stg.model.ops import KINDS
+from stg.proof.kernels import KERNELS
+from stg.proof.machine import Machine, ProofError
+from stg.proof.problem import make_problem
+from stg.proof.shrink import shrink
+from stg.proof.unsharded import run_unsharded
+from stg.synth.prediction import Prediction
+from stg.synth.setup import Setup
+
+# The numbers are float64, so a right plan is off by rounding alone: about 1e-13.
+TOLERANCE = 1e-8
+
+
+@dataclass(frozen=True)
+class Verification:
+    """`job` and `dims` are those of the small copy that was run."""
+
+    ok: bool
+    job: dict[str, Any]
+    dims: dict[str, int]
+    checks: tuple[dict[str, Any], ...]
+
+
+def verify(config: PathName | None = None, *, pytorch: bool | None = None, **options: object) -> Verification:
+    """Run a small copy of a job's trace on numbers, and compare it with the unsharded model.
+
+    `pytorch` also compares it with PyTorch; by default, if that is installed.
+    """
+    if pytorch and find_spec("torch") is None:
+        raise InputError("--pytorch needs PyTorch, which is stg's `torch` extra")
+    setup = shrink(plan_job(config, options).prediction.setup)
+    _check_runnable(setup)
+    seed, prediction = setup.request.job.seed, Prediction(setup)
+    problem, logical = make_problem(setup, seed), prediction.trace()
+    oracles = {"the unsharded graph": run_unsharded(problem)}
+    if pytorch or (pytorch is None and find_spec("torch")):
+        from stg.proof.pytorch import run_pytorch
+
+        oracles["PyTorch"] = run_pytorch(problem)
+    tiered = split_by_tier(logical, setup.placement)
+    traces = {"whole groups": logical} | ({} if tiered is logical else {"tier by tier": tiered})
+    checks = []
+    for form, trace in traces.items():
+        for oracle, expected in oracles.items():
+            try:
+                errors, fault = Machine(prediction, logical, trace, problem, seed).errors(expected), None
+            except ProofError as cause:
+                errors, fault = {}, str(cause)
+            ok = fault is None and max(errors.values()) < TOLERANCE
+            finite = {what: min(error, 1e300) for what, error in errors.items()}  # JSON has no infinity
+            checks.append({"trace": form, "against": oracle, "ok": ok, "errors": finite, "fault": fault})
+    return Verification(all(check["ok"] for check in checks), setup.job_document(), setup.dims, tuple(checks))
+
+
+def _check_runnable(setup: Setup) -> None:
+    ops = [op for block, backward in setup.model.backward.items() for op in (*block.ops, *backward.ops)]
+    if unknown := sorted({op.kind for op in ops if op.kind not in KERNELS and not KINDS[op.kind].stages}):
+        raise InputError(f"stg verify has no numbers for {listing(unknown, 'and')}, so cannot check this model")

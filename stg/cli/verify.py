@@ -1,0 +1,41 @@
+from typing import Annotated, Any
+
+import typer
+
+import stg
+from stg.cli.job_options import takes_job
+from stg.cli.job_text import plan_text
+from stg.cli.output import JsonFlag, show, show_json, table
+
+NAME = "verify"
+EXAMPLE = "stg verify --model mixtral-8x7b --gpus 16 --tp 2 --pp 2 --ep 4"
+
+PytorchFlag = Annotated[
+    bool | None,
+    typer.Option("--pytorch/--no-pytorch", help="Compare with PyTorch too. By default, if it is installed."),
+]
+_RESULTS = ("loss", "gradient_norm", "gradients", "weights")
+
+
+@takes_job
+def command(job: dict[str, Any], pytorch: PytorchFlag = None, as_json: JsonFlag = False) -> None:
+    """Prove a job's sharding by running a small copy on numbers."""
+    result = stg.verify(pytorch=pytorch, **job)
+    if as_json:
+        show_json(result)
+    else:
+        small = result.job
+        show(f"A small {small['model']} on {small['gpus']} ranks: {plan_text(small)}")
+        show("Dims: " + ", ".join(f"{dim} {size}" for dim, size in result.dims.items()), "")
+        rows = [
+            (
+                check["trace"],
+                check["against"],
+                *(f"{check['errors'][what]:.0e}" if check["errors"] else "" for what in _RESULTS),
+            )
+            for check in result.checks
+        ]
+        show("Largest relative error over two clipped AdamW steps", *table([("trace", "against", *_RESULTS), *rows]))
+        show(*dict.fromkeys(check["fault"] for check in result.checks if check["fault"]))
+        show("OK: the sharded trace computes the same step" if result.ok else "FAILED: the sharded trace differs")
+    raise typer.Exit(0 if result.ok else 1)

@@ -1,0 +1,86 @@
+"""What a rank does within a block, once it is sharded."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from stg.collective import Collective
+from stg.model.graph import Op, Tensor
+from stg.model.ops import flops
+from stg.model.sizes import Number
+from stg.parallel.layout import Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """One copy of a tensor in a rank's memory."""
+
+    tensor: Tensor
+    layout: Layout
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    op: Op
+    layout: Layout
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    # For attention whose sequence is cut: 1 if it sees all the keys, 2 if just one rank's. Frameworks deal
+    # out positions in a zigzag, so each such part is an even share of the whole.
+    context_cuts: int = 0
+    keys_from: int = 0  # how many places along the ring the rank is whose keys these are
+
+    def flops(self, size: Callable[[str, Layout], Number], share: Callable[[Number], Number]) -> Number:
+        """`size` gives a dim's size under a layout, and `share` divides by the context-parallel degree."""
+        layout = self.layout.without("cp") if self.context_cuts else self.layout
+        count = flops(self.op, lambda dim: size(dim, layout))
+        for _ in range(self.context_cuts):
+            count = share(count)
+        return count
+
+
+@dataclass(frozen=True, eq=False)
+class Reshard:
+    """With no collective, the result is a view of part of the source."""
+
+    collective: Collective | None
+    axis: str
+    source: Value
+    result: Value
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.source,)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (self.result,)
+
+
+@dataclass(frozen=True, eq=False)
+class Shift:
+    """Every rank passes its inputs one place round the context-parallel ring."""
+
+    name: str
+    direction: int  # 1 to the next rank, -1 to the one before
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+Step = Compute | Reshard | Shift
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A block's forward or backward pass, with the values that come from and go to its neighbours."""
+
+    steps: tuple[Step, ...]
+    input: Value | None
+    output: Value | None
+
+
+@dataclass(frozen=True)
+class ShardedBlock:
+    forward: Phase
+    backward: Phase
+    parameters: Mapping[Tensor, Value]
+    gradients: Mapping[Tensor, Value]  # their partial axes are the ones still to reduce over

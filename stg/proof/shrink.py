@@ -1,0 +1,94 @@
+"""A job cut down to a size that NumPy runs in moments, with the same graph and the same kinds of parallelism."""
+
+import dataclasses
+import math
+from itertools import cycle
+
+from msgspec.structs import replace
+
+from stg.model.graph import BATCH, SEQUENCE, SLOTS
+from stg.model.model import Model, build_model
+from stg.parallel.schedules import V_SHAPED
+from stg.synth.job import Job
+from stg.synth.request import Request
+from stg.synth.setup import Setup, make_setup
+from stg.synth.strategy import Strategy
+
+MAX_RANKS, MAX_STAGES = 64, 8
+
+
+def shrink(setup: Setup) -> Setup:
+    request = setup.request
+    job, strategy = _smaller_plan(setup)
+    seq_len = math.lcm(2 * strategy.cp * strategy.tp, 4)
+    seq_len *= 1 if seq_len > 4 else 2
+    model = _fewer_layers(request, strategy.pp * strategy.vpp, seq_len, keep=job.stage_layers is not None)
+    model = dataclasses.replace(model, dims=_small_dims(setup, model, strategy))
+    pp = strategy.pp
+    microbatches = {"interleaved": 2 * pp, "dualpipev": 2 * pp}.get(strategy.schedule, pp + 1)
+    strategy = dataclasses.replace(strategy, micro_batch=min(strategy.micro_batch, 2))
+    batch = min(microbatches, setup.microbatches) * strategy.dp * strategy.micro_batch
+    # Room for every token at every expert: the unsharded model drops none, so no rank may either.
+    capacity = model.dims[str(model.sharding.experts)] / model.top_k if model.top_k else None
+    job = replace(job, global_batch=batch, capacity_factor=capacity, stragglers={}, jitter=0.0, track_memory=False)
+    framework = replace(request.framework, vocab_multiple=1, bucket_elements=300, bucket_elements_per_rank=1)
+    return make_setup(Request(job, request.sources, model, request.topology, framework), strategy)
+
+
+def _smaller_plan(setup: Setup) -> tuple[Job, Strategy]:
+    job, strategy = setup.request.job, setup.strategy
+    if job.gpus <= MAX_RANKS and len(setup.stages) <= MAX_STAGES:
+        return job, strategy
+    small = {axis: min(getattr(strategy, axis), 2) for axis in ("tp", "cp", "pp", "vpp", "dp", "ep", "etp")}
+    stage_ranks = max(small["tp"] * small["cp"] * small["dp"], small["ep"] * small["etp"])
+    shard_group = stage_ranks // small["tp"] if job.shard_group else None
+    stage_ranks *= 2 if job.shard_group else 1
+    small["dp"] = stage_ranks // (small["tp"] * small["cp"])
+    gpus = stage_ranks * small["pp"]
+    per_domain = (
+        min(gpus // 2, 4, setup.placement.gpus_per_domain) if setup.placement.gpus_per_domain < job.gpus else None
+    )
+    per_domain = per_domain and 1 << per_domain.bit_length() - 1
+    job = replace(job, gpus=gpus, gpus_per_domain=per_domain, shard_group=shard_group, stage_layers=None)
+    small["vpp"] = 2 if strategy.schedule in V_SHAPED else small["vpp"]
+    return job, Strategy(**{**vars(strategy), **small})
+
+
+def _fewer_layers(request: Request, stages: int, seq_len: int, keep: bool) -> Model:
+    """The fewest that fill the stages and still have every kind of block."""
+    changes = {name: value for name, value in request.job.set.items() if "." not in name}
+    kinds = {block.name for block in request.model.backward}
+    layers = 0 if keep else request.model.sizes.values.get("layers", 0)
+    for count in range(max(stages, 2), min(layers, stages + 8)):
+        model = build_model(request.sources.spec, changes | {"layers": count}, request.seq_len)
+        if {block.name for block in model.backward} == kinds:
+            changes["layers"] = count
+            break
+    return build_model(request.sources.spec, changes, seq_len)
+
+
+def _small_dims(setup: Setup, model: Model, strategy: Strategy) -> dict[str, int]:
+    """Even, and unequal where they can be, so that two dims mixed up show as a fault."""
+    sharding, original = model.sharding, setup.model.dims
+    dims = dict(model.dims)
+    for dim, size in zip(
+        (dim for dim in dims if dim not in (BATCH, SEQUENCE, SLOTS)), cycle((6, 4, 2, 4)), strict=False
+    ):
+        dims[dim] = min(size, original[dim]) if original[dim] == 1 else size
+    heads_cut = strategy.cp if setup.request.job.cp_mode == "all-to-all" else 1
+    ops = [op for block in model.backward for op in block.ops]
+    for dim in sharding.tensor:
+        dims[dim] = strategy.tp * (5 if dim == sharding.vocabulary else 2)
+    for dim in sharding.expert_tensor:
+        dims[dim] = strategy.etp * 2
+    for heads in {op.inputs[1].dims[2] for op in ops if op.kind == "attention"}:
+        dims[heads] = math.lcm(dims[heads], heads_cut * (strategy.tp if heads in sharding.tensor else 1))
+    for op in ops:
+        if op.window:
+            dims[op.window] = 3 if original[op.window] < original[SEQUENCE] else dims[SEQUENCE]
+        elif op.kind == "concat":
+            dims[op.outputs[0].dims[-1]] = sum(dims[tensor.dims[-1]] for tensor in op.inputs)
+        elif op.kind == "route":
+            dims[op.inputs[0].dims[-1]] = dims[str(sharding.experts)] = math.lcm(strategy.ep, 4)
+            dims[op.outputs[0].dims[-1]] = min(original[op.outputs[0].dims[-1]], 2)
+    return dims

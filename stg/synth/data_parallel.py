@@ -1,0 +1,124 @@
+"""When a rank reduces its gradients and gathers its weights.
+
+| ZeRO | Reduces | Gathers |
+|---|---|---|
+| 0, 1 | during the last microbatch | 1: after the update |
+| 2 | during every microbatch | after the update |
+| 3 | during every microbatch | before each layer, forward and backward, one layer ahead |
+| 3, in a pipeline | during the last microbatch | before each layer of the first |
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from stg.collective import Collective
+from stg.model.model import Layer
+from stg.parallel.buckets import Bucket
+from stg.parallel.schedules import Pass
+from stg.synth.holdings import Holdings, shard_count, shard_group
+from stg.synth.links import collective_work, group_size
+from stg.synth.meanings import BucketMove
+from stg.synth.program import Program
+from stg.synth.setup import Setup
+from stg.trace.template import Template, single
+from stg.units import ELEMENT_BYTES
+
+
+class DataParallel:
+    def __init__(self, setup: Setup, holdings: Holdings, program: Program) -> None:
+        self.setup, self.holdings, self.program = setup, holdings, program
+        self.zero = setup.request.job.zero
+        self.every_microbatch = self.zero == 2 or setup.reshards_weights
+        self.overlapped = self.zero >= 2 or setup.request.framework.overlap_grad_reduce
+        self.last_microbatch = setup.microbatches - 1
+        self.numbers = {bucket: number for number, bucket in enumerate(holdings.all_buckets)}
+        self.completed_by: dict[str, list[Bucket]] = defaultdict(list)
+        self.used_by: dict[str, list[Bucket]] = defaultdict(list)
+        for bucket in holdings.all_buckets:
+            self.completed_by[bucket.layer].append(bucket)
+            for name in dict.fromkeys(member.parameter[0] for member in bucket.members) if self.zero == 3 else ():
+                self.used_by[name].append(bucket)
+        self.gathers: dict[tuple[Bucket, object], list[int]] = {}
+        self.parts: dict[BucketMove, Template | None] = {}
+
+    def reduces(self, scheduled: Pass) -> bool:
+        completes = scheduled.kind in ("backward", "weights")
+        return completes and self.overlapped and (self.every_microbatch or scheduled.microbatch == self.last_microbatch)
+
+    def gathers_in(self, scheduled: Pass) -> bool:
+        return self.setup.reshards_weights or (self.zero == 3 and scheduled[1:] == (0, "forward"))
+
+    def runs(self, scheduled: Pass, layers: Sequence[Layer]) -> list[tuple[int, int]]:
+        """The stretches of a pass between which something may be reduced or gathered."""
+        if self.gathers_in(scheduled):
+            return list(pairwise(range(len(layers) + 1)))
+        if not self.reduces(scheduled):
+            return [(0, len(layers))]
+        ends = [n for n, layer in enumerate(layers[:-1], 1) if layer.name in self.completed_by]
+        return list(pairwise([0, *ends, len(layers)]))
+
+    def before(self, scheduled: Pass, layers: Sequence[Layer], position: int) -> None:
+        if self.gathers_in(scheduled):
+            self.program.wait_for(self.gather_layer(scheduled, layers[position]))
+            for following in layers[position + 1 : position + 2]:
+                self.gather_layer(scheduled, following)
+
+    def gather_layer(self, scheduled: Pass, layer: Layer) -> list[int]:
+        nodes = []
+        for bucket in self.used_by[layer.name]:
+            # The last unit's backward follows its forward at once, so it stays gathered.
+            last = self.setup.model.layers[-1].name
+            stays = not self.setup.reshards_weights or bucket in self.used_by[last]
+            for_pass = "" if stays else "forward" if scheduled.kind == "forward" else "backward"
+            key = (bucket, (scheduled.microbatch, for_pass))
+            if key not in self.gathers:
+                part = self.part(BucketMove("gather", bucket, for_pass))
+                self.gathers[key] = self.program.beside(part, self.prefix(bucket, scheduled)) if part else []
+            nodes += self.gathers[key]
+        return nodes
+
+    def after(self, scheduled: Pass, layer: Layer) -> None:
+        if self.reduces(scheduled):
+            for bucket in self.completed_by.get(layer.name, ()):
+                self.reduce(bucket, self.prefix(bucket, scheduled))
+
+    def reduce_the_rest(self) -> None:
+        for bucket in () if self.overlapped else self.numbers:
+            self.reduce(bucket, self.prefix(bucket))
+
+    def reduce(self, bucket: Bucket, prefix: str) -> None:
+        earlier: list[int] = []
+        for move in (BucketMove("reduce", bucket), BucketMove("combine", bucket)):
+            if part := self.part(move):
+                earlier = self.program.beside(part, prefix, after=earlier)
+
+    def gather_updated(self) -> None:
+        # Last reduced is first gathered: the next forward pass starts with those weights.
+        for bucket in reversed(self.numbers) if self.zero in (1, 2) else ():
+            if part := self.part(BucketMove("gather", bucket)):
+                self.program.then(part, self.prefix(bucket))
+
+    def prefix(self, bucket: Bucket, scheduled: Pass | None = None) -> str:
+        microbatch = f"mb{scheduled.microbatch}." if scheduled and self.every_microbatch else ""
+        name = bucket.layer + ".experts" * bucket.expert if bucket.each_cut else f"bucket{self.numbers[bucket]}"
+        return f"{microbatch}{name}."
+
+    def part(self, move: BucketMove) -> Template | None:
+        """None where the group is of one."""
+        if move not in self.parts:
+            setup, bucket = self.setup, move.bucket
+            shard = bucket.elements // shard_count(setup, bucket.expert)
+            gradient_bytes, group = ELEMENT_BYTES[setup.gradient_dtype], shard_group(setup, bucket.expert)
+            reducing = Collective.REDUCE_SCATTER if self.zero else Collective.ALL_REDUCE
+            name, collective, group, size_bytes = {
+                "reduce": ("gradients", reducing, group, bucket.elements * gradient_bytes),
+                "combine": ("gradients", Collective.ALL_REDUCE, "replica", shard * gradient_bytes),
+                "gather": ("weights", Collective.ALL_GATHER, group, shard * setup.element_bytes),
+            }[move.action]
+            self.parts[move] = None
+            if group_size(setup, group) > 1:
+                work, duration_ns = collective_work(setup, name, collective, group, size_bytes)
+                self.parts[move] = single(replace(work, stream=f"{group}.{name}", meaning=move), duration_ns)
+        return self.parts[move]

@@ -1,0 +1,190 @@
+"""Whether a strategy can run a job, and if not, which values would."""
+
+import math
+
+from stg.errors import InputError, listing, unknown
+from stg.model.model import Model
+from stg.model.ops import KINDS
+from stg.parallel.schedules import SPLIT_BACKWARD, V_SHAPED
+from stg.synth.request import Request
+from stg.synth.strategy import Strategy
+from stg.units import divisors
+
+MAX_PASSES = 1_000_000
+
+
+def check_strategy(request: Request, strategy: Strategy) -> None:
+    _check_tensor_parallel(request, strategy)
+    _check_degrees(request, strategy)
+    _check_context_parallel(request, strategy)
+    _check_experts(request, strategy)
+    _check_batch(request, strategy)
+    _check_pipeline(request, strategy)
+    _check_selective(request)
+
+
+def _cut_dims(model: Model) -> list[str]:
+    used = {dim for block in model.backward for op in block.ops for dim in op.dims}
+    return [dim for dim in model.sharding.tensor if dim in used and dim != model.sharding.vocabulary]
+
+
+def tensor_degrees(request: Request) -> list[int]:
+    """Those that divide both the GPUs and every dim that they cut."""
+    model = request.model
+    if not model.sharding.tensor:
+        return [1]
+    return divisors(math.gcd(request.job.gpus, *(model.dims[dim] for dim in _cut_dims(model))))
+
+
+def _check_tensor_parallel(request: Request, strategy: Strategy) -> None:
+    model, tp = request.model, strategy.tp
+    if tp > 1 and not model.sharding.tensor:
+        raise InputError(f"--tp {tp} has nothing to cut: {model.spec.name} lists no dim under sharding.tensor")
+    if undivided := [dim for dim in _cut_dims(model) if model.dims[dim] % tp]:
+        sizes = listing((f"{model.dim_formulas[dim].text} ({model.dims[dim]})" for dim in undivided), "or")
+        raise InputError(
+            f"--tp {tp} does not divide {sizes} of {model.spec.name}. "
+            f"On {request.job.gpus} GPUs, use --tp {listing(tensor_degrees(request))}."
+        )
+    if strategy.sequence_parallel and request.seq_len % tp:
+        raise InputError(
+            f"sequence parallelism needs --tp {tp} to divide --seq-len {request.seq_len}. "
+            f"Use --seq-len {_nearest(request.seq_len, tp)}, or --no-sequence-parallel."
+        )
+
+
+def _check_degrees(request: Request, strategy: Strategy) -> None:
+    gpus, tp, cp, pp, dp = request.job.gpus, strategy.tp, strategy.cp, strategy.pp, strategy.dp
+    replica, product = tp * cp * pp, f"tp {tp}{f' x cp {cp}' * (cp > 1)} x pp {pp}"
+    if gpus % replica:
+        if gpus % tp:
+            other = f"--tp {listing(tensor_degrees(request))}"
+        elif gpus % (tp * cp):
+            other = f"--cp {listing(divisors(gpus // tp))}"
+        else:
+            other = f"--pp {listing(n for n in divisors(gpus // (tp * cp)) if n <= len(request.model.layers))}"
+        raise InputError(
+            f"{product} = {replica} does not divide --gpus {gpus}. Use {other}; or --gpus {_nearest(gpus, replica)}."
+        )
+    if replica * dp != gpus:
+        raise InputError(
+            f"{product} x dp {dp} = {replica * dp}, but --gpus is {gpus}. "
+            f"Use --dp {gpus // replica}, or --gpus {replica * dp}."
+        )
+
+
+def _check_batch(request: Request, strategy: Strategy) -> None:
+    batch, dp, micro_batch = request.global_batch, strategy.dp, strategy.micro_batch
+    if batch % (dp * micro_batch):
+        turn = dp * (
+            strategy.pp if strategy.schedule == "interleaved" else 1
+        )  # interleaving takes pp microbatches at a time
+        other = f"; or --micro-batch {listing(divisors(batch // turn))}" if batch % turn == 0 else ""
+        raise InputError(
+            f"the global batch of {batch} does not divide into dp {dp} x micro-batch {micro_batch}. "
+            f"Use --global-batch {_nearest(batch, turn * micro_batch)}{other}."
+        )
+
+
+def _check_pipeline(request: Request, strategy: Strategy) -> None:
+    pp, vpp, blocks = strategy.pp, strategy.vpp, len(request.model.layers)
+    per_microbatch = strategy.dp * strategy.micro_batch
+    microbatches = request.global_batch // per_microbatch
+    if pp * vpp > blocks:
+        workable = (n for n in divisors(request.job.gpus // strategy.tp) if n * vpp <= blocks)
+        fix = f"--vpp {blocks // pp} or less" if pp <= blocks else f"--pp {listing(workable) or 1}"
+        raise InputError(
+            f"pp {pp} x vpp {vpp} gives {pp * vpp} stages, but {request.model.spec.name} has only {blocks} blocks, "
+            f"embedding and head included. Use {fix}."
+        )
+    name = strategy.schedule
+    if pp == 1 and (vpp > 1 or name in SPLIT_BACKWARD):
+        option = f"--schedule {name}" if name in SPLIT_BACKWARD else f"--vpp {vpp}"
+        raise InputError(f"{option} needs a pipeline. Give --pp 2 or more, or leave it out.")
+    if vpp != 2 if name in V_SHAPED else (vpp > 1) != (name == "interleaved"):
+        raise InputError(
+            f"--schedule {strategy.schedule} does not go with --vpp {vpp}. "
+            "Use interleaved with --vpp 2 or more, zbv and dualpipev with --vpp 2, and the others with --vpp 1."
+        )
+    if name == "dualpipev" and microbatches < 2 * pp:
+        raise InputError(
+            f"dualpipev needs {2 * pp} microbatches or more, and this job has {microbatches}. "
+            f"Use --global-batch {2 * pp * per_microbatch}."
+        )
+    if name == "interleaved" and microbatches % pp:
+        raise InputError(
+            f"the interleaved schedule needs a multiple of pp {pp} microbatches, and this job has {microbatches}. "
+            f"Use --global-batch {_nearest(request.global_batch, per_microbatch * pp)}."
+        )
+    if 2 * microbatches * pp * vpp > MAX_PASSES:
+        raise InputError(
+            f"{microbatches:,} microbatches through {pp * vpp} stages are over the limit of {MAX_PASSES:,} passes. "
+            f"Use --global-batch {MAX_PASSES // (2 * pp * pp * vpp) * pp * per_microbatch} or less."
+        )
+
+
+def _nearest(value: int, multiple: int) -> str:
+    below = value // multiple * multiple
+    return listing(n for n in (below, below + multiple) if n)
+
+
+def _check_context_parallel(request: Request, strategy: Strategy) -> None:
+    model, mode, cp = request.model, request.job.cp_mode, strategy.cp
+    if cp == 1:
+        return
+    parts = 2 * cp * (strategy.tp if strategy.sequence_parallel else 1)  # the zigzag gives each rank two
+    if request.seq_len % parts:
+        raise InputError(
+            f"--cp {cp} cuts the sequence into {parts} here, which does not divide --seq-len {request.seq_len}. "
+            f"Use --seq-len {_nearest(request.seq_len, parts)}."
+        )
+    for op in (op for block in model.backward for op in block.ops if op.kind == "attention"):
+        heads = op.inputs[1].dims[2]
+        local = model.dims[heads] // (strategy.tp if heads in model.sharding.tensor else 1)
+        if mode == "all-to-all" and (local % cp or len(op.inputs[1].dims) < 4):
+            raise InputError(
+                f"--cp-mode all-to-all needs --cp {cp} to divide the {local} KV heads of a tensor-parallel rank. "
+                f"Use --cp {listing(divisors(local))}, or another --cp-mode."
+            )
+        sliding = op.window and model.dims[op.window] < request.seq_len
+        if mode == "ring" and (sliding or len(op.inputs) > 3):
+            raise InputError("a ring runs no sliding window and no sinks. Use --cp-mode all-gather or all-to-all.")
+
+
+def expert_degrees(request: Request, pp: int, etp: int = 1) -> list[int]:
+    model = request.model
+    experts = model.dims[model.sharding.experts] if model.top_k and model.sharding.experts else 1
+    return divisors(math.gcd(experts, max(request.job.gpus // (pp * etp), 1)))
+
+
+def _check_experts(request: Request, strategy: Strategy) -> None:
+    model, ep, etp = request.model, strategy.ep, strategy.etp
+    if not model.top_k:
+        if ep * etp > 1 or request.job.capacity_factor:
+            raise InputError(f"{model.spec.name} has no experts, so leave out --ep, --etp and --capacity-factor")
+        return
+    stage_ranks = request.job.gpus // strategy.pp
+    widths = [model.dims[dim] for dim in model.sharding.expert_tensor] or [1]
+    if etp not in (workable := divisors(math.gcd(stage_ranks, *widths))):
+        raise InputError(
+            f"--etp {etp} must divide the experts' width and a stage's {stage_ranks} GPUs. Use {listing(workable)}."
+        )
+    if ep not in (workable := expert_degrees(request, strategy.pp, etp)):
+        raise InputError(
+            f"--ep {ep} must divide the {model.dims[str(model.sharding.experts)]} experts, and with etp {etp} the "
+            f"{stage_ranks} GPUs of a stage. Use {listing(workable)}."
+        )
+    if strategy.tp > 1 and not strategy.sequence_parallel:
+        raise InputError("experts need sequence parallelism when tp is above 1, so that no token is routed twice")
+
+
+def selected_steps(request: Request) -> frozenset[str]:
+    return frozenset(filter(None, (name.strip() for name in request.framework.selective.split(","))))
+
+
+def _check_selective(request: Request) -> None:
+    if request.job.recompute == "selective":
+        steps = [op.step for block in request.model.backward for op in block.ops]
+        known = dict.fromkeys([*(kind.op_class for kind in KINDS.values()), *steps])
+        for name in sorted(selected_steps(request) - known.keys()):
+            raise InputError(f"framework.selective: {unknown('op class or step', name, known)}")

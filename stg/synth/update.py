@@ -1,0 +1,82 @@
+"""The ends of a step: zeroing gradients, finishing their reduction, clipping, Adam, and the log's traffic."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stg.collective import Collective
+from stg.parallel.buckets import Member
+from stg.synth.holdings import Holdings, optimizer_state_bytes, shard_count
+from stg.synth.links import collective_work, group_size, tie_reduce_work
+from stg.synth.meanings import Chore, SharedGradients
+from stg.synth.pieces import kernel_work
+from stg.synth.program import Program
+from stg.synth.setup import Setup
+from stg.trace.template import Kind, Work, single
+from stg.units import ELEMENT_BYTES
+
+ADAM_FLOPS = 14  # per element: clipping, two moments, weight decay and the update
+SCALAR_BYTES = 4
+
+
+def norm_group(setup: Setup) -> str:
+    """Ranks that each hold a different part of the gradients."""
+    return "world" if setup.request.job.zero or setup.model.sharding.experts else "model"
+
+
+class Update:
+    def __init__(
+        self, setup: Setup, holdings: Holdings, program: Program, resident: tuple[tuple[str, int], ...]
+    ) -> None:
+        self.setup, self.holdings, self.program, self.resident = setup, holdings, program, resident
+        self.gradient_bytes = ELEMENT_BYTES[setup.gradient_dtype]
+
+    def kernel(self, name: str, meaning: Chore, flops: int, moved_bytes: int) -> None:
+        if flops:
+            work, duration_ns = kernel_work(self.setup, name, "optimizer", "fp32", flops, moved_bytes)
+            self.program.then(single(replace(work, reads=self.resident, meaning=meaning), duration_ns))
+
+    def all_reduce(self, name: str, meaning: object, group: str, size_bytes: int) -> None:
+        if group_size(self.setup, group) > 1:
+            work, duration_ns = collective_work(self.setup, name, Collective.ALL_REDUCE, group, size_bytes)
+            self.program.then(single(replace(work, meaning=meaning), duration_ns))
+
+    def zero_gradients(self) -> None:
+        holdings = self.holdings
+        elements = holdings.updated_elements if self.setup.request.job.zero >= 2 else holdings.elements
+        self.kernel("zero_gradients", "zero", elements, elements * self.gradient_bytes)
+
+    def shared_bytes(self, members: Sequence[Member], expert: bool) -> int:
+        """From ZeRO 2 on, a rank has only its own shard of each gradient."""
+        shards = shard_count(self.setup, expert) if self.setup.request.job.zero >= 2 else 1
+        return sum(-(-member.elements // shards) for member in members) * self.gradient_bytes
+
+    def step(self) -> None:
+        setup, elements = self.setup, self.holdings.updated_elements
+        for group, members in sorted(self.holdings.replicated.items(), reverse=True):
+            name = "replicated_gradients" if group == "tp" else "replicated_expert_gradients"
+            self.all_reduce(name, SharedGradients(tuple(members)), group, self.shared_bytes(members, group != "tp"))
+        for number, member in self.holdings.ties.items():
+            layer, tensor = list(setup.tied_holders)[number]
+            size_bytes = self.shared_bytes([member], expert=False)
+            work, duration_ns = tie_reduce_work(setup, f"{layer}.{tensor.name}.grad", number, size_bytes)
+            self.program.then(single(replace(work, meaning=SharedGradients((member,))), duration_ns))
+        self.kernel("gradient_norm", "norm", 2 * elements, elements * self.gradient_bytes)
+        self.all_reduce("gradient_norm", "norm total", norm_group(setup), SCALAR_BYTES)
+        state_bytes = optimizer_state_bytes(setup)
+        weight_bytes = setup.element_bytes * (0 if setup.request.job.zero == 3 else 2 if setup.dtype == "fp32" else 1)
+        self.move_state(Kind.MEMORY_LOAD, "load", elements * state_bytes)
+        self.kernel(
+            "adam", "adam", ADAM_FLOPS * elements, elements * (self.gradient_bytes + 2 * state_bytes + weight_bytes)
+        )
+        self.move_state(Kind.MEMORY_STORE, "store", elements * state_bytes)
+
+    def move_state(self, kind: Kind, verb: str, size_bytes: int) -> None:
+        if self.setup.request.job.offload_optimizer and size_bytes:
+            work = Work(f"optimizer_state.{verb}", kind, "host", size_bytes)
+            self.program.then(single(work, self.setup.request.topology.device.host_transfer_ns(size_bytes)))
+
+    def log(self, holds_loss: bool) -> None:
+        for name in ("update_succeeded", "gradient_norm", "learning_rate"):
+            self.all_reduce(f"log.{name}", None, "model", SCALAR_BYTES)
+        if holds_loss:
+            self.all_reduce("log.loss", None, "dp", 2 * SCALAR_BYTES)

@@ -1,0 +1,80 @@
+"""Sharded traces run on numbers, against the unsharded graph and against PyTorch."""
+
+import json
+
+import pytest
+from random_cases import random_plan
+from support import run_stg
+
+import stg
+from stg.api.estimating import plan_job
+from stg.api.verifying import TOLERANCE
+from stg.astra.tiers import split_by_tier
+from stg.proof.machine import Machine, ProofError
+from stg.proof.problem import make_problem
+from stg.proof.shrink import shrink
+from stg.proof.unsharded import run_unsharded
+from stg.synth.prediction import Prediction
+from stg.trace.template import Kind
+
+SEEDS = range(56)
+
+
+def failures(verification):
+    return [check for check in verification.checks if not check["ok"]]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_plan_computes_what_the_unsharded_model_does(seed):
+    verification = stg.verify(**random_plan(seed, most_gpus=8), pytorch=False)
+    assert failures(verification) == [] and verification.ok
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_plan_computes_what_pytorch_does(seed):
+    verification = stg.verify(**random_plan(seed, most_gpus=8), pytorch=True)
+    assert failures(verification) == []
+    assert "PyTorch" in {check["against"] for check in verification.checks}
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"model": "llama3-8b", "gpus": 4, "tp": 2, "set": {"layers": 1, "topology.scale_up.size": 2}},
+        {"model": "llama3-8b", "gpus": 4, "dp": 4, "zero": 0, "set": {"layers": 1, "topology.scale_up.size": 2}},
+        {"model": "llama3-8b", "gpus": 4, "dp": 4, "zero": 3, "shard_group": 2, "set": {"layers": 1}},
+        {"model": "llama3-8b", "gpus": 2, "cp": 2, "cp_mode": "all-to-all", "set": {"layers": 1}},
+        {"model": "gpt2", "gpus": 4, "tp": 2, "pp": 2, "sequence_parallel": False, "set": {"layers": 2}},
+        {"model": "mixtral-8x7b", "gpus": 4, "tp": 2, "ep": 2, "etp": 2, "set": {"layers": 1}},
+    ],
+)
+def test_dropping_any_one_collective_is_noticed(job):
+    setup = shrink(plan_job(None, job | {"global_batch": 4 if "dp" in job or "tp" in job else 1}).prediction.setup)
+    prediction, problem = Prediction(setup), make_problem(setup, 0)
+    logical, expected = prediction.trace(), run_unsharded(problem)
+    trace = split_by_tier(logical, setup.placement)
+    machine = Machine(prediction, logical, trace, problem, 0)
+
+    def holds(dropped):
+        try:
+            return max(machine.errors(expected, dropped).values()) < TOLERANCE
+        except ProofError:
+            return False
+
+    names = {
+        cohort.template.name(node)
+        for cohort in trace.cohorts
+        for node in range(len(cohort.template))
+        if cohort.template.kind[node] == Kind.COLLECTIVE
+    }
+    needed = sorted(name for name in names if not name.startswith(("log.", "mb1.", "mb2.", "mb3.")))
+    assert len(needed) > 5 and holds(None)
+    assert [name for name in needed if holds(name)] == []
+
+
+def test_the_command_checks_a_small_copy_of_a_large_job():
+    run = run_stg("verify", "--model", "llama3-70b", "--gpus", 512, "--tp", 8, "--pp", 4, "--no-pytorch", "--json")
+    report = json.loads(run.stdout)
+    assert run.returncode == 0 and report["ok"] and report["job"]["gpus"] == 8
+    assert set(report["checks"][0]["errors"]) == {"loss", "gradients", "gradient_norm", "weights"}

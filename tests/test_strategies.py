@@ -1,0 +1,145 @@
+"""Experts, context parallelism, sharded weights, recompute and widths, against counts worked out by hand."""
+
+from collections import Counter
+
+import pytest
+from support import read_all, read_json, read_nodes, tiny, traffic
+
+import stg
+
+S, H, D = 8192, 4096, 128  # the sequence, hidden and head widths of Llama 3 8B
+LAYER_PARAMETERS = 218_112_000
+LLAMA = {"model": "llama3-8b", "collectives": "logical", "set": {"layers": 2}}
+MIXTRAL = {"model": "mixtral-8x7b", "collectives": "logical", "seq_len": S, "set": {"layers": 2}}
+
+
+def passes(nodes, part):
+    """The nodes of one part of the model in microbatch 0: forward, then backward."""
+    own = [node for node in nodes if node.name.startswith("mb0.")]
+    turn = next(n for n, node in enumerate(own) if node.name.endswith("loss.dgrad"))
+    return [[node for node in half if node.name.startswith(f"mb0.{part}")] for half in (own[:turn], own[turn:])]
+
+
+def flops(nodes, op_class="gemm"):
+    return sum(node["num_ops"] for node in nodes if node.attrs.get("op_class") == op_class)
+
+
+def test_a_ring_passes_keys_and_values_and_then_their_gradients(generate):
+    nodes = read_nodes(generate(**LLAMA, gpus=8, tp=2, cp=4, global_batch=1), 0)
+    keys_and_values = 2 * (S // 4) * 4 * D * 2
+    forward, backward = ([n["comm_size"] for n in half if n.kind == "SEND"] for half in passes(nodes, "layer0."))
+    assert forward == [keys_and_values] * 3
+    assert backward == [keys_and_values * share for share in (1, 2, 2, 1)]
+    assert {node["comm_dst"] for node in nodes if node.kind == "SEND"} <= {2, 6}
+
+
+def test_the_other_context_modes(generate):
+    keys, queries = (S // 4) * 8 * D * 2, (S // 4) * 32 * D * 2
+    job = LLAMA | {"gpus": 4, "cp": 4, "global_batch": 1}
+    forward, backward = passes(read_nodes(generate(**job, cp_mode="all-gather"), 0), "layer0.")
+    assert traffic(forward) == {("ALL_GATHER", keys): 2}
+    assert traffic(backward) == {("ALL_GATHER", keys): 2, ("REDUCE_SCATTER", 4 * keys): 2}
+    forward, backward = passes(read_nodes(generate(**job, cp_mode="all-to-all"), 0), "layer0.")
+    assert traffic(forward) == traffic(backward) == {("ALL_TO_ALL", keys): 2, ("ALL_TO_ALL", queries): 2}
+
+
+@pytest.mark.parametrize("mode", ["ring", "all-gather", "all-to-all"])
+def test_context_parallelism_divides_the_work_and_reduces_over_dp_and_cp(generate, mode):
+    whole = read_nodes(generate(**LLAMA, gpus=1, dp=1, global_batch=2), 0)
+    folder = generate(**LLAMA, gpus=4, cp=2, dp=2, cp_mode=mode, global_batch=2)
+    nodes = read_nodes(folder, 0)
+    assert 4 * flops(nodes) == flops(whole)
+    assert 4 * flops(nodes, "attention") == flops(whole, "attention")
+    (group,) = {node["pg_name"] for node in nodes if node.name.startswith("bucket")}
+    assert read_json(folder, "comm_groups.json")[group] == [0, 1, 2, 3]
+
+
+def test_expert_traffic_is_that_of_megatrons_all_to_all_dispatcher(generate):
+    nodes = read_nodes(generate(**MIXTRAL, gpus=8, tp=2, ep=4, etp=2, global_batch=4), 0)
+    forward, backward = passes(nodes, "layer0.moe")
+    chances = (S // 2) * 2 * 2  # local tokens x top k x bytes
+    tokens = chances * H
+    exchanges = {("ALL_TO_ALL", tokens): 2, ("ALL_TO_ALL", chances): 1}
+    joins = {("ALL_GATHER", tokens): 1, ("REDUCE_SCATTER", 2 * tokens): 1}
+    assert traffic(forward) == exchanges | joins | {("ALL_GATHER", chances): 1, ("ALL_GATHER", 8 * 8): 1}
+    assert traffic(backward) == exchanges | joins | {("REDUCE_SCATTER", 2 * chances): 1}
+
+
+def test_expert_parallelism_divides_the_weights_and_keeps_the_work(generate):
+    work, weights = set(), {}
+    for ep in (1, 2, 4, 8):
+        job = tiny(gpus=8, dp=8, ep=ep, global_batch=16, zero=0, set={"experts": 8}) | {"model": "mixtral-8x7b"}
+        ranks = read_all(generate(**job))
+        work.add(sum(flops(nodes) for nodes in ranks))
+        assert any(node.kind == "ALL_TO_ALL" for node in ranks[0]) == (ep > 1)
+        weights[ep] = stg.estimate(**job).memory_bytes["weights"]
+    experts = 4 * 8 * 3 * 64 * 256 * 2
+    assert len(work) == 1
+    assert [weights[1] - weights[ep] for ep in (2, 4, 8)] == [experts - experts // ep for ep in (2, 4, 8)]
+
+
+def test_fsdp_gathers_twice_and_reduces_once_for_each_microbatch(generate):
+    nodes = read_nodes(generate(**LLAMA, gpus=4, dp=4, zero=3, global_batch=12), 0)
+    assert traffic(nodes, r"layer0\.") == {("ALL_GATHER", 436_224_000 // 4): 6, ("REDUCE_SCATTER", 872_448_000): 3}
+
+
+def test_fsdp_in_a_pipeline_gathers_and_reduces_once(generate):
+    nodes = read_nodes(generate(**LLAMA, gpus=8, pp=2, zero=3, global_batch=12), 0)
+    assert traffic(nodes, r"layer0\.") == {("ALL_GATHER", 436_224_000 // 4): 1, ("REDUCE_SCATTER", 872_448_000): 1}
+
+
+def test_hybrid_sharding_reduces_each_shard_over_its_replicas(generate):
+    nodes = read_nodes(generate(**LLAMA, gpus=8, dp=8, zero=3, shard_group=4, global_batch=8), 0)
+    assert traffic(nodes, r"layer0\.gradients") == {
+        ("REDUCE_SCATTER", 4 * LAYER_PARAMETERS): 1,
+        ("ALL_REDUCE", 4 * LAYER_PARAMETERS // 4): 1,
+    }
+
+
+def test_recompute_repeats_forward_work_and_saves_memory(generate):
+    job = LLAMA | {"gpus": 2, "tp": 2, "global_batch": 1}
+    forward, backward = passes(read_nodes(generate(**job), 0), "layer0.")
+    _, full = passes(read_nodes(generate(**job, recompute="full"), 0), "layer0.")
+    _, selective = passes(read_nodes(generate(**job, recompute="selective"), 0), "layer0.")
+    assert flops(full) == flops(backward) + flops(forward)
+    assert traffic(full) == traffic(backward) + traffic(forward)
+    assert flops(selective) == flops(backward)
+    assert flops(selective, "attention") == flops(backward, "attention") + flops(forward, "attention")
+    deep = job | {"set": {"layers": 32}}
+    assert (
+        stg.estimate(**deep, recompute="full").memory_bytes["activations"]
+        < stg.estimate(**deep).memory_bytes["activations"] / 5
+    )
+
+
+@pytest.mark.parametrize(("dtype", "bytes_each"), [("fp8", 1), ("mxfp8", 1 + 1 / 32), ("nvfp4", 1 / 2 + 1 / 16)])
+def test_narrow_dtypes_shrink_the_gathers_that_feed_products_and_no_reduction(generate, dtype, bytes_each):
+    forward, _ = passes(read_nodes(generate(**LLAMA, gpus=2, tp=2, global_batch=1, dtype=dtype), 0), "layer0.")
+    assert traffic(forward) == {("ALL_GATHER", S // 2 * H * bytes_each): 2, ("REDUCE_SCATTER", S * H * 2): 2}
+
+
+def test_an_offloaded_optimizer_is_loaded_and_stored(generate):
+    job = LLAMA | {"gpus": 2, "dp": 2}
+    folder = generate(**job, offload_optimizer=True)
+    moved = Counter()
+    for node in read_nodes(folder, 0):
+        if node.kind.startswith("MEM"):
+            moved[node.kind] += node["tensor_size"]
+    assert moved["MEM_LOAD"] == moved["MEM_STORE"] == stg.estimate(**job).memory_bytes["optimizer"]
+    assert read_json(folder, "remote_memory.json")["remote-mem-bw"] == 50
+    assert stg.estimate(**job, offload_optimizer=True).memory_bytes["optimizer"] < moved["MEM_LOAD"] / 2
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"),
+    [
+        (LLAMA | {"gpus": 4, "dp": 4, "ep": 2}, "expert"),
+        (MIXTRAL | {"gpus": 6, "dp": 6, "ep": 3}, "ep"),
+        (LLAMA | {"gpus": 3, "cp": 3, "dp": 1}, "cp"),
+        (LLAMA | {"gpus": 2, "pp": 2, "stage_layers": "2,1"}, "stage"),
+        (LLAMA | {"gpus": 2, "dp": 2, "rank_order": "tp-dp-dp"}, "rank"),
+    ],
+)
+def test_an_illegal_strategy_is_refused_with_its_cause(job, cause):
+    with pytest.raises(stg.InputError, match=cause):
+        stg.estimate(**job)
