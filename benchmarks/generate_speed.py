@@ -20,6 +20,7 @@ LLAMA3_70B = "--dvocal 128256 --dmodel 8192 --dff 28672 --head 64 --kvhead 8 --n
 RACK = "--model llama3-70b --gpus 72 --tp 8 --pp 3 --global-batch 24"
 CLUSTER = "--model llama3-70b --topology dgx-h100 --gpus 4096 --tp 8 --pp 4 --global-batch 128"
 GIANT = "--model llama3.1-405b --topology dgx-h100 --gpus 32768 --tp 8 --pp 16 --global-batch 1024"
+SPARSE = "--model deepseek-v3 --topology dgx-h100 --gpus 1024 --pp 8 --ep 32 --global-batch 2048"
 
 
 def generate(job: str, output: Path) -> Measurement:
@@ -67,13 +68,13 @@ def against_stage(arguments: argparse.Namespace, output: Path, targets: Targets)
     compare("70B, 4,096 GPUs", cluster, stage(arguments, output, 128, 4, 128, shortcut=False), 50)
 
 
-def against_the_disk(output: Path, targets: Targets) -> None:
-    pairs = [(generate(GIANT, output), plain_write_seconds(output)) for _ in range(3)]
+def against_the_disk(what: str, job: str, allowance_s: float, output: Path, targets: Targets) -> None:
+    pairs = [(generate(job, output), plain_write_seconds(output)) for _ in range(3)]
     seconds, floor = (statistics.median(run.seconds for run, _ in pairs), statistics.median(s for _, s in pairs))
     peak_mb, size_gb = (max(run.peak_mb for run, _ in pairs), sum(p.stat().st_size for p in output.iterdir()) / 1e9)
-    limit = 2 + 1.5 * floor
+    limit = allowance_s + 1.5 * floor
     figure = f"{seconds:.1f} s for {size_gb:.1f} GB; a plain write {floor:.1f} s"
-    targets.report("405B, 32,768 GPUs", figure, f"at most {limit:.1f} s", seconds <= limit)
+    targets.report(what, figure, f"at most {limit:.1f} s", seconds <= limit)
     targets.report("  memory", f"{peak_mb:.0f} MB", "under 400 MB", peak_mb < 400)
 
 
@@ -89,7 +90,8 @@ def main() -> None:
         targets.report("stg --help", f"{helped.seconds:.2f} s", "0.3 s", helped.seconds <= 0.3)
         headline = median_of(5, lambda: generate("--model llama3-70b --gpus 72", output))
         targets.report("70B, 72 GPUs, with planning", f"{headline.seconds:.2f} s", "3 s", headline.seconds <= 3)
-        against_the_disk(output, targets)
+        against_the_disk("405B, 32,768 GPUs", GIANT, 2, output, targets)
+        against_the_disk("DeepSeek-V3, 1,024 GPUs", SPARSE, 3, output, targets)
         if arguments.stage:
             against_stage(arguments, output, targets)
     sys.exit(1 if targets.missed else 0)
