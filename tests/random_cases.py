@@ -133,6 +133,7 @@ def damage(folder, seed):
 
 
 MODELS = ("llama3-8b", "gpt2", "mixtral-8x7b", "deepseek-v3", "gemma2-27b", "qwen3-30b-a3b", "gpt-oss-120b")
+MODELS += ("mamba2-2.7b",)
 _WINDOWED = ("gemma2-27b", "gpt-oss-120b")
 _SPARSE = ("mixtral-8x7b", "deepseek-v3", "qwen3-30b-a3b", "gpt-oss-120b")
 
@@ -142,7 +143,7 @@ def random_plan(seed, most_gpus=16):
     chance, model = random.Random(seed), MODELS[seed % len(MODELS)]
     while True:
         tp, cp, pp, dp = (chance.choice(sizes) for sizes in ((1, 2), (1, 1, 2, 3), (1, 1, 2, 2, 3), (1, 2, 2, 4)))
-        if 1 < tp * cp * pp * dp <= most_gpus:
+        if 1 < tp * cp * pp * dp <= most_gpus and (cp == 1 or model != "mamba2-2.7b"):
             break
     schedule = chance.choice(("gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipev")) if pp > 1 else "1f1b"
     vpp = 2 if schedule in ("interleaved", "zbv", "dualpipev") else 1
@@ -162,12 +163,14 @@ def random_plan(seed, most_gpus=16):
         "sequence_parallel": model in _SPARSE or chance.random() < 0.7,
         "dtype": chance.choice(("bf16", "bf16", "fp8")),
         "offload_optimizer": chance.random() < 0.2,
+        "framework": chance.choice(("megatron", "megatron", "torchtitan")),
         "seq_len": 6144,
         "global_batch": dp * (2 * pp if vpp > 1 else chance.randint(1, 3)),
         "seed": seed,
         "set": {"layers": max(pp * vpp + chance.randint(0, 1), 2), "topology.scale_up.size": chance.choice((2, 4, 8))},
     }
     job["set"] |= {"tied": chance.random() < 0.4} | ({"dense_layers": 1} if model == "deepseek-v3" else {})
+    job["set"] |= {"groups": 2, "bias": chance.random() < 0.5} if model == "mamba2-2.7b" else {}
     if model in _SPARSE:
         job["etp"] = chance.choice([n for n in (1, 1, 2) if tp * cp * dp % n == 0])
         job["ep"] = chance.choice([n for n in (1, 2, 2, 4, 4) if tp * cp * dp % (n * job["etp"]) == 0])

@@ -28,6 +28,7 @@ PARAMETERS = {
     "qwen3-235b-a22b": 235_093_634_560,
     "deepseek-v3": 671_026_404_352,
     "gpt-oss-120b": 116_829_156_672,
+    "mamba2-2.7b": 2_702_599_680,
 }
 ACTIVE_PARAMETERS = {
     "mixtral-8x7b": 12_879_925_248,
@@ -177,3 +178,11 @@ def test_a_hub_id_is_fetched_but_a_mistyped_path_is_not(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(stg.InputError, match="install huggingface_hub"):
         parameters_of("owner/small")
+
+
+def test_a_scans_flops_are_those_of_its_four_products(generate):
+    nodes = read_nodes(generate(model="mamba2-2.7b", gpus=1, dp=1, global_batch=1, set={"layers": 1}), 0)
+    chunks, chunk, heads, width, state = 8, 256, 80, 64, 128
+    scores, inside, to_state = chunk * chunk * state, heads * chunk * chunk * width, heads * chunk * width * state
+    forward = 2 * chunks * (scores + inside + 2 * to_state)
+    assert [node["num_ops"] for node in nodes if node.attrs.get("op_class") == "scan"] == [forward, 3 * forward]

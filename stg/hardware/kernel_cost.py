@@ -4,7 +4,7 @@ from stg.hardware.topology import Device
 
 
 def kernel_ns(device: Device, op_class: str, dtype: str, flops: int, moved_bytes: int) -> int:
-    efficiency = device.attention_efficiency if op_class == "attention" else device.gemm_efficiency
+    efficiency = device.attention_efficiency if op_class in ("attention", "scan") else device.gemm_efficiency
     peak = device.peak_flops(dtype)
     # With no rate for the dtype (fp32 on a TPU), only the loss and the optimizer get here; memory bounds them.
     compute_ns = flops / (peak * efficiency) * 1e9 if peak else 0.0

@@ -155,14 +155,16 @@ class _BlockParser:
             flag = parse_flag(ast.unparse(keyword.value))
             if name == "einsum" and keyword.arg == "bias":
                 bias = self.operand(step, keyword.value, len(given), replicated)
-            elif name == "attention" and keyword.arg == "window":
+            elif (name, keyword.arg) in (("attention", "window"), ("scan", "chunk")):
                 window = ast.unparse(keyword.value)
             elif keyword.arg not in kind.flags or flag is None:
                 raise InputError(f"cannot read `{ast.unparse(keyword)}`; write {kind.usage}")
             elif flag:
                 flags.add(str(keyword.arg))
-        if window and ("causal" not in flags or not 0 < self.dims.get(window, 0) <= self.dims[SEQUENCE]):
-            raise InputError("a window needs causal=true, and must be a dim such as `W: min(window, seq_len)`")
+        if window and not 0 < self.dims.get(window, 0) <= self.dims[SEQUENCE]:
+            raise InputError("a window or a chunk must be a dim such as `W: min(window, seq_len)`")
+        if window and name == "attention" and "causal" not in flags:
+            raise InputError("a window needs causal=true")
         operands = [tensor for tensor in given if tensor is not None]
         if kind.op_class == "dispatch" and operands:
             routing = next((op for op in self.ops if op.kind == "route" and op.outputs[0] == operands[-1]), None)

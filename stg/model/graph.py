@@ -49,7 +49,7 @@ class Op:
     outputs: tuple[Tensor, ...]
     direction: Direction = "fwd"
     flags: frozenset[str] = frozenset()
-    window: str | None = None  # the dim that says how far back attention looks
+    window: str | None = None  # the dim that says how far back attention looks, or how long a scan's chunks are
     whole: frozenset[str] = frozenset()  # dims that one rank must hold in full
     replicated: bool = False  # every tensor-parallel rank does all of it
 

@@ -76,7 +76,7 @@ class Model:
             block: sum(
                 flops(op, self._active_dims.__getitem__)
                 for op in block.ops
-                if KINDS[op.kind].op_class in ("gemm", "attention")
+                if KINDS[op.kind].op_class in ("gemm", "attention", "scan")
             )
             for block in self.backward
         }

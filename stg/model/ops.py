@@ -108,6 +108,38 @@ def _norm_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
     return Shape(x.dims, whole=weights[0].dims)
 
 
+def _group_norm_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    shape = _norm_shape(operands, result)
+    return replace(shape, whole=shape.whole[1:])
+
+
+def _conv_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    x, taps, *bias = operands
+    channels = x.dims[2:]
+    if x.dims[:2] != (BATCH, SEQUENCE) or taps.dims[:-1] != channels or any(b.dims != channels for b in bias):
+        raise InputError(f"conv needs B S and channels in {_spelled(x)}, and those and a width in {_spelled(taps)}")
+    return Shape(x.dims, whole=(SEQUENCE, taps.dims[-1]))
+
+
+def _scan_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    x, step, a_log, b, c, skip = (tensor.dims for tensor in operands)
+    laid_out = len(x) == 5 and x[:2] == (BATCH, SEQUENCE) and step == x[:4] and a_log == skip == x[2:4]
+    if not (laid_out and b == c and b[:-1] == x[:3] and b[-1] not in x):
+        raise InputError("scan takes x[B S K G D], step[B S K G], a_log[K G], b[B S K N], c[B S K N] and skip[K G]")
+    return Shape(x, whole=(SEQUENCE, x[-1], b[-1]))
+
+
+def _scan_flops(passes: int) -> Callable[[Op, SizeOf], Number]:
+    """The products of the chunked algorithm in Dao and Gu 2024: C with B, then with x, and a state in and out."""
+
+    def flops(op: Op, size: SizeOf) -> Number:
+        x, _, _, b, _, _ = op.inputs[-6:]
+        chunk, state = size(op.window or SEQUENCE), size(b.dims[-1])
+        return 2 * passes * (elements(b.dims, size) * chunk + elements(x.dims, size) * (chunk + 2 * state))
+
+    return flops
+
+
 def _rope_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
     return Shape(operands[0].dims, whole=operands[0].dims[-1:])
 
@@ -219,8 +251,9 @@ def _activation(name: str, flops: int, gated: bool = False) -> dict[str, OpKind]
 
 
 def _norm(name: str, flops: int, usage: str, operands: tuple[int, int]) -> dict[str, OpKind]:
+    shape = _group_norm_shape if name.startswith("group") else _norm_shape
     return {
-        name: OpKind("norm", _per_element(flops), _norm_shape, usage, operands, saves=lambda op: op.inputs[:2]),
+        name: OpKind("norm", _per_element(flops), shape, usage, operands, saves=lambda op: op.inputs[:2]),
         f"{name}_grad": OpKind("norm", _per_element(2 * flops)),
     }
 
@@ -239,11 +272,13 @@ KINDS: dict[str, OpKind] = {
     "mul_grad": OpKind("elementwise", _per_element(2)),
     **_activation("relu", 1),
     **_activation("tanh", 4),
+    **_activation("softplus", 4),
     **_activation("silu", 4),
     **_activation("gelu", 8),
     **_activation("swiglu", 5, gated=True),
     **_activation("geglu", 9, gated=True),
     **_norm("rmsnorm", 4, "rmsnorm(x, weight)", (2, 2)),
+    **_norm("group_rmsnorm", 4, "group_rmsnorm(x, weight)", (2, 2)),
     **_norm("layernorm", 7, "layernorm(x, weight, bias)", (2, 3)),
     "rope": OpKind("elementwise", _per_element(3), _rope_shape, "rope(x)", saves=lambda op: ()),
     "rope_grad": OpKind("elementwise", _per_element(3)),
@@ -258,6 +293,10 @@ KINDS: dict[str, OpKind] = {
     ),
     # Two products for each forward one, and QK again since the scores are not saved.
     "attention_grad": OpKind("attention", _attention_flops(3, 2)),
+    "conv": OpKind("conv", _per_element(2), _conv_shape, "conv(x, taps, bias)", (2, 3), saves=lambda op: op.inputs[:2]),
+    "conv_grad": OpKind("conv", _per_element(4)),
+    "scan": OpKind("scan", _scan_flops(1), _scan_shape, "scan(x, step, a_log, b, c, skip, chunk=DIM)", (6, 6)),
+    "scan_grad": OpKind("scan", _scan_flops(3)),  # the states are not saved, so it runs forward again
     "concat": OpKind(
         "elementwise", _largest_tensor, _concat_shape, "concat(x, y) -> DIMS", (2, 8), saves=lambda op: ()
     ),

@@ -49,6 +49,7 @@ class Plan:
     context_mode: str
     regathered: frozenset[str]  # the axes over which backward gathers again what forward gathered
     gathers_counts: bool  # whether experts must first learn how many tokens are coming
+    reduced_at_once: frozenset[str]  # the axes over which a parameter's gradient does not wait for the step's end
 
     def is_expert(self, dims: Collection[str]) -> bool:
         return SLOTS in dims or self.expert_dim in dims

@@ -1,6 +1,7 @@
 """A block as one rank runs it. Every collective here comes from a mismatch of layouts.
 
-Each op is given its cuts by the plan alone. Four rules then give Megatron's counts:
+Each op is given its cuts by the plan alone. Four rules then give Megatron's counts, and a plan can turn
+off the last two:
 
 - Consumers in one pass share a reshard.
 - Terms of equal layout are added before they are reduced.
@@ -166,5 +167,5 @@ class _Sharder:
 
     def match_parameter(self, gradient: Tensor, parameter: Layout) -> Value:
         """Cut a gradient as its parameter is cut, and leave it unreduced over every other axis."""
-        partial = self.produced(gradient).partial - {axis for axis, _ in parameter.cuts}
+        partial = self.produced(gradient).partial - {axis for axis, _ in parameter.cuts} - self.plan.reduced_at_once
         return self.fetch(gradient, Layout(parameter.cuts, partial))

@@ -7,7 +7,7 @@ import numpy as np
 
 from stg.collective import Collective
 from stg.hardware.placement import Placement
-from stg.proof.kernels import Array
+from stg.proof.arrays import Array
 from stg.trace.template import ints
 
 

@@ -2,50 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stg.model.graph import SEQUENCE, Op
-
-Array = NDArray[Any]
-Dims = tuple[str, ...]
+from stg.proof.arrays import Array, Kernel, Named, Place, contract
+from stg.proof.state_space import STATE_SPACE_KERNELS
 
 NORM_EPSILON = 1e-5
 ROPE_BASE = 100.0
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
-
-
-class Named(NamedTuple):
-    array: Array
-    dims: Dims
-
-    def over(self, dims: Dims) -> Array:
-        """With these dims in this order: those that it lacks have size 1, and any others are summed."""
-        kept = [dim for dim in dims if dim in self.dims]
-        array = _contract([self], tuple(kept))
-        return array.reshape([array.shape[kept.index(dim)] if dim in kept else 1 for dim in dims])
-
-
-@dataclass(frozen=True)
-class Place:
-    """Which part of each dim a rank has."""
-
-    size: Callable[[str], int]
-    offset: Callable[[str], int]
-    loss_scale: float
-    key_offset: int = 0  # of the first key that attention is given
-
-
-Kernel = Callable[[Op, Sequence[Named], Place], Sequence[Array]]
-
-
-def _contract(operands: Sequence[Named], result: Dims) -> Array:
-    number = {dim: n for n, dim in enumerate(dict.fromkeys(dim for operand in operands for dim in operand.dims))}
-    arguments: list[Any] = [part for array, dims in operands for part in (array, [number[dim] for dim in dims])]
-    return np.asarray(np.einsum(*arguments, [number[dim] for dim in result]))
 
 
 def _sigmoid(x: Array) -> Array:
@@ -67,6 +33,7 @@ _CURVES: dict[str, Callable[[Array], tuple[Array, Array]]] = {
     "mul": lambda x: (x, np.ones_like(x)),
     "relu": lambda x: (np.maximum(x, 0), (x > 0) * 1.0),
     "tanh": lambda x: (np.tanh(x), 1 - np.tanh(x) ** 2),
+    "softplus": lambda x: (np.logaddexp(0, x), _sigmoid(x)),
     "silu": _silu,
     "swiglu": _silu,
     "gelu": _gelu,
@@ -87,8 +54,8 @@ def _curved_grad(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
     return [term.over(tensor.dims) for term, tensor in zip(terms, op.outputs, strict=True)]
 
 
-def _normalised(op: Op, x: Named, weight: Named) -> tuple[Array, Array, tuple[int, ...]]:
-    axes = tuple(range(-len(weight.dims), 0))
+def _normalised(op: Op, x: Named) -> tuple[Array, Array, tuple[int, ...]]:
+    axes = tuple(axis for axis, dim in enumerate(x.dims) if dim in op.whole)
     centred = x.array - x.array.mean(axes, keepdims=True) if op.kind.startswith("layernorm") else x.array
     scale = 1 / np.sqrt((centred**2).mean(axes, keepdims=True) + NORM_EPSILON)
     return centred * scale, scale, axes
@@ -96,12 +63,12 @@ def _normalised(op: Op, x: Named, weight: Named) -> tuple[Array, Array, tuple[in
 
 def _norm(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
     x, weight, *bias = inputs
-    return [_normalised(op, x, weight)[0] * weight.array + sum(term.array for term in bias)]
+    return [_normalised(op, x)[0] * weight.array + sum(term.array for term in bias)]
 
 
 def _norm_grad(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
     _, x, weight = inputs
-    gradient, (unit, scale, axes) = inputs[0].over(x.dims), _normalised(op, x, weight)
+    gradient, (unit, scale, axes) = inputs[0].over(x.dims), _normalised(op, x)
     weighted = gradient * weight.array
     to_input = weighted - unit * (weighted * unit).mean(axes, keepdims=True)
     if op.kind.startswith("layernorm"):
@@ -140,7 +107,7 @@ def _as_keys(operand: Named) -> Named:
 
 def _scores(op: Op, query: Named, key: Named, place: Place) -> Named:
     dims = (*query.dims[:-1], "key")
-    scores = _contract([query, _as_keys(key)], dims) / math.sqrt(query.array.shape[-1])
+    scores = contract([query, _as_keys(key)], dims) / math.sqrt(query.array.shape[-1])
     positions = np.arange(query.array.shape[1]) + place.offset(query.dims[1])
     behind = np.subtract.outer(positions, np.arange(key.array.shape[1]) + place.key_offset)
     seen = (behind >= 0) | ("causal" not in op.flags)
@@ -154,7 +121,7 @@ def _attention(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
     scores = _scores(op, query, key, place)
     before = earlier[-1].over(query.dims[:-1]) if earlier else np.array(-np.inf)
     total = np.logaddexp(before, np.logaddexp.reduce(scores.array, axis=-1))
-    result = _contract(
+    result = contract(
         [Named(np.exp(scores.array - total[..., None]), scores.dims), _as_keys(value)], op.outputs[0].dims
     )
     return [result + (earlier[0].array * np.exp(before - total)[..., None] if len(earlier) == 2 else 0), total]
@@ -165,12 +132,12 @@ def _attention_grad(op: Op, inputs: Sequence[Named], place: Place) -> list[Array
     (_, query, key, value), (result, total, *earlier) = inputs[:4], inputs[4 + len(sinks) :]
     gradient, scores = Named(inputs[0].over(result.dims), result.dims), _scores(op, query, key, place)
     shares, along = np.exp(scores.array - total.array[..., None]), (gradient.array * result.array).sum(-1)
-    to_shares = _contract([gradient, _as_keys(value)], scores.dims)
+    to_shares = contract([gradient, _as_keys(value)], scores.dims)
     to_scores = Named(shares * (to_shares - along[..., None]) / math.sqrt(query.array.shape[-1]), scores.dims)
     return [
-        _contract([to_scores, _as_keys(key)], query.dims) + sum(term.array for term in earlier),
-        _contract([to_scores, query], _as_keys(key).dims),
-        _contract([Named(shares, scores.dims), gradient], _as_keys(value).dims),
+        contract([to_scores, _as_keys(key)], query.dims) + sum(term.array for term in earlier),
+        contract([to_scores, query], _as_keys(key).dims),
+        contract([Named(shares, scores.dims), gradient], _as_keys(value).dims),
         *(Named(-np.exp(s.over(total.dims) - total.array) * along, total.dims).over(s.dims) for s in sinks),
     ]
 
@@ -183,7 +150,7 @@ def _one_hot(indices: Named, dim: str, place: Place) -> Named:
 
 def _embedding(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
     indices, other, table = (*inputs, inputs[1]) if op.kind == "embedding" else (inputs[1], inputs[0], op.outputs[0])
-    return [_contract([_one_hot(indices, table.dims[0], place), other], op.outputs[0].dims)]
+    return [contract([_one_hot(indices, table.dims[0], place), other], op.outputs[0].dims)]
 
 
 def _exponentials(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
@@ -214,7 +181,7 @@ def _route_grad(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
     gradient = inputs[0].over(weights.dims)
     to_chosen = weights.array * (gradient - (gradient * weights.array).sum(-1, keepdims=True))
     hot = _one_hot(choice, op.outputs[0].dims[-1], place)
-    return [_contract([Named(to_chosen, weights.dims), hot], op.outputs[0].dims)]
+    return [contract([Named(to_chosen, weights.dims), hot], op.outputs[0].dims)]
 
 
 def _regroup(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
@@ -224,20 +191,21 @@ def _regroup(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
     hot = _one_hot(choice, experts, place).array
     taken_before = (np.cumsum(hot.reshape(-1, hot.shape[-1]), axis=0) - 1).reshape(hot.shape)
     seats = hot[..., None] * np.equal.outer(taken_before, np.arange(place.size(slots)))
-    return [_contract([Named(seats, (*choice.dims, experts, slots)), moved], op.outputs[0].dims)]
+    return [contract([Named(seats, (*choice.dims, experts, slots)), moved], op.outputs[0].dims)]
 
 
 KERNELS: dict[str, Kernel] = {
-    "einsum": lambda op, inputs, place: [_contract(inputs, op.outputs[0].dims)],
+    "einsum": lambda op, inputs, place: [contract(inputs, op.outputs[0].dims)],
     "add": lambda op, inputs, place: [np.asarray(sum(operand.over(op.outputs[0].dims) for operand in inputs))],
     "sum": lambda op, inputs, place: [inputs[0].over(op.outputs[0].dims)],
     **dict.fromkeys(_CURVES, _curved),
     **{f"{name}_grad": _curved_grad for name in _CURVES},
-    **dict.fromkeys(("rmsnorm", "layernorm"), _norm),
-    **dict.fromkeys(("rmsnorm_grad", "layernorm_grad"), _norm_grad),
+    **dict.fromkeys(("rmsnorm", "group_rmsnorm", "layernorm"), _norm),
+    **dict.fromkeys(("rmsnorm_grad", "group_rmsnorm_grad", "layernorm_grad"), _norm_grad),
     **dict.fromkeys(("rope", "rope_grad"), _rope),
     **dict.fromkeys(("embedding", "embedding_grad"), _embedding),
     **dict.fromkeys(("dispatch", "dispatch_grad", "combine", "combine_grad"), _regroup),
+    **STATE_SPACE_KERNELS,
     "concat": _concat,
     "concat_grad": _concat_grad,
     "attention": _attention,

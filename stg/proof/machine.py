@@ -10,8 +10,8 @@ import numpy as np
 
 from stg.collective import Collective
 from stg.parallel.steps import Reshard, Shift, Value
+from stg.proof.arrays import Array
 from stg.proof.exchange import Buffer, exchange
-from stg.proof.kernels import Array
 from stg.proof.parameters import coordinate
 from stg.proof.problem import Problem, StepResult
 from stg.proof.rank import Rank, parse_scope

@@ -9,7 +9,7 @@ from stg.model.model import Parameter
 from stg.parallel.buckets import Bucket, Member
 from stg.parallel.layout import Layout
 from stg.parallel.mesh import Mesh
-from stg.proof.kernels import Array, Dims
+from stg.proof.arrays import Array, Dims
 from stg.proof.problem import Adam, Problem, StepResult
 from stg.synth.holdings import Holdings, shard_count, shard_group
 from stg.synth.links import GROUPS, group_size

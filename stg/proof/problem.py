@@ -6,7 +6,7 @@ import numpy as np
 
 from stg.model.graph import BATCH, SEQUENCE, SLOTS, Role
 from stg.model.model import Model, Parameter
-from stg.proof.kernels import Array
+from stg.proof.arrays import Array
 from stg.synth.setup import Setup
 
 STEPS = 2

@@ -11,13 +11,15 @@ from torch.nn import functional
 
 from stg.model.graph import SEQUENCE, Op, Role, Tensor
 from stg.proof import problem as constants
-from stg.proof.kernels import NORM_EPSILON, ROPE_BASE, Dims
+from stg.proof.arrays import Dims
+from stg.proof.kernels import NORM_EPSILON, ROPE_BASE
 from stg.proof.problem import Problem, StepResult
 
 _CURVES = {
     "mul": lambda x: x,
     "relu": functional.relu,
     "tanh": torch.tanh,
+    "softplus": functional.softplus,
     "silu": functional.silu,
     "swiglu": functional.silu,
     "gelu": lambda x: functional.gelu(x, approximate="tanh"),
@@ -70,6 +72,14 @@ def _apply(op: Op, tape: dict[Tensor, Any], sizes: dict[str, int]) -> None:
             result = sum(aligned())
         case "rmsnorm":
             result = functional.rms_norm(values[0], values[1].shape, values[1], NORM_EPSILON)
+        case "group_rmsnorm":
+            result = functional.rms_norm(values[0], values[1].shape[1:], None, NORM_EPSILON) * values[1]
+        case "conv":
+            taps = values[1].flatten(0, -2)[:, None]
+            padded = functional.pad(values[0].flatten(2).mT, (taps.shape[-1] - 1, 0))
+            result = functional.conv1d(padded, taps, groups=len(taps)).mT.reshape(values[0].shape) + sum(values[2:])
+        case "scan":
+            result = _scan(*values)
         case "layernorm":
             bias = values[2] if len(values) > 2 else None
             result = functional.layer_norm(values[0], values[1].shape, values[1], bias, NORM_EPSILON)
@@ -104,6 +114,17 @@ def _apply(op: Op, tape: dict[Tensor, Any], sizes: dict[str, int]) -> None:
             first, *others = aligned()
             result = math.prod(others, start=_CURVES[op.kind](first))
     tape[op.outputs[0]] = result
+
+
+def _scan(x: Any, step: Any, a_log: Any, b: Any, c: Any, skip: Any) -> Any:
+    """As a recurrence, one position after another."""
+    state, outputs = 0, []
+    for t in range(x.shape[1]):
+        size = step[:, t, ..., None, None]
+        written = x[:, t, ..., None] * b[:, t, :, None, None]
+        state = state * torch.exp(-size * a_log.exp()[..., None, None]) + size * written
+        outputs.append((state * c[:, t, :, None, None]).sum(-1))
+    return torch.stack(outputs, 1) + skip[..., None] * x
 
 
 def _attention(op: Op, values: list[Any], sizes: dict[str, int]) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 from stg.model.graph import BATCH, SEQUENCE, Role
 from stg.model.model import Layer, Parameter
 from stg.parallel.steps import Compute, Reshard, Value
-from stg.proof.kernels import KERNELS, Array, Named, Place
+from stg.proof.arrays import Array, Named, Place
+from stg.proof.kernels import KERNELS
 from stg.proof.parameters import Parameters, coordinate, local_part
 from stg.proof.problem import Problem
 from stg.synth.kernels import Kernel

@@ -7,7 +7,8 @@ import numpy as np
 
 from stg.model.graph import Op, Role, Tensor
 from stg.model.ops import KINDS
-from stg.proof.kernels import KERNELS, Array, Named, Place
+from stg.proof.arrays import Array, Named, Place
+from stg.proof.kernels import KERNELS
 from stg.proof.problem import Adam, Problem, StepResult
 
 

@@ -1,6 +1,7 @@
 """The habits of a training framework that shape a trace."""
 
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,6 +23,10 @@ class Framework(Struct, frozen=True, kw_only=True):
     bucket_elements: Count
     bucket_elements_per_rank: Count
     selective: str = "attention"  # op classes and steps, with commas between
+    regather_inputs: bool = True  # backward gathers a sequence-parallel input again, so it is saved cut
+    defer_replicated_gradients: bool = True  # those of norms are summed over tp once a step, not in each pass
+    log_every_step: bool = True
+    job: dict[str, Any] = {}  # default options
 
 
 def framework_presets() -> dict[str, Path]:

@@ -132,6 +132,10 @@ def _check_context_parallel(request: Request, strategy: Strategy) -> None:
     model, mode, cp = request.model, request.job.cp_mode, strategy.cp
     if cp == 1:
         return
+    if any(op.kind in ("conv", "scan") for block in model.backward for op in block.ops):
+        raise InputError(
+            f"stg cannot cut the sequence of a conv or a scan, which {model.spec.name} has. Leave out --cp."
+        )
     parts = 2 * cp * (strategy.tp if strategy.sequence_parallel else 1)  # the zigzag gives each rank two
     if request.seq_len % parts:
         raise InputError(

@@ -63,7 +63,7 @@ class Request:
 
 
 def read_request(options: Mapping[str, Any], config: Path | None = None) -> Request:
-    """An option beats the config file, which beats the `job` of the model's spec."""
+    """An option beats the config file, which beats the `job` of the model's spec, and that the framework's."""
     given = _plain(options)
     stored, embedded = _read_config(config, given) if config else ({}, None)
     chosen = _merged(stored, given)
@@ -74,11 +74,13 @@ def read_request(options: Mapping[str, Any], config: Path | None = None) -> Requ
     chosen = _merged(_plain(spec.job), chosen)
     if "gpus" not in chosen:
         raise InputError("give --gpus, the number of GPUs")
-    job = convert(chosen, Job)
+    named = convert(chosen, Job).framework
+    habits = embedded.framework if embedded and "framework" not in given else load_framework(named)
+    job = convert(_merged(_plain(habits.job), chosen), Job)
     sources = Sources(
         spec,
         embedded.topology if embedded and "topology" not in given else load_topology(job.topology),
-        embedded.framework if embedded and "framework" not in given else load_framework(job.framework),
+        habits,
     )
     changes: dict[str, dict[str, Any]] = {"": {}, "topology": {}, "framework": {}}
     for key, value in job.set.items():

@@ -69,7 +69,11 @@ class Setup:
         strategy, job, sharding = self.strategy, self.request.job, self.model.sharding
         dense, experts = make_wishes(sharding, self.mesh, strategy.sequence_parallel)
         gathers_counts = strategy.ep * strategy.etp > 1 and job.capacity_factor is None
-        return Plan(dense, experts, sharding.experts, strategy.cp, job.cp_mode, frozenset({"tp", "cp"}), gathers_counts)
+        framework = self.request.framework
+        regathered = frozenset({"tp", "cp"} if framework.regather_inputs else {"cp"})
+        # FSDP2 sums them when it reduces a unit, which in a pipeline is once a step.
+        at_once = frozenset({"tp"} if self.reshards_weights and not framework.defer_replicated_gradients else ())
+        return Plan(dense, experts, sharding.experts, strategy.cp, job.cp_mode, regathered, gathers_counts, at_once)
 
     @cached_property
     def dims(self) -> dict[str, int]:

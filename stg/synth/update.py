@@ -76,6 +76,8 @@ class Update:
             self.program.then(single(work, self.setup.request.topology.device.host_transfer_ns(size_bytes)))
 
     def log(self, holds_loss: bool) -> None:
+        if not self.setup.request.framework.log_every_step:
+            return
         for name in ("update_succeeded", "gradient_norm", "learning_rate"):
             self.all_reduce(f"log.{name}", None, "model", SCALAR_BYTES)
         if holds_loss:

@@ -44,7 +44,9 @@ class Widths:
     def dtype(self, value: Value, reader: Step | None = None) -> str:
         """As stored, or as `reader` takes it."""
         if value.tensor.role is Role.PARAMETER_GRADIENT:
-            return self.setup.gradient_dtype
+            # DTensor sums a gradient over tp as autograd made it, before FSDP2 widens it.
+            early = isinstance(reader, Reshard) and reader.axis in self.setup.plan.reduced_at_once
+            return self.setup.dtype if early else self.setup.gradient_dtype
         if value in self.narrow or reader in self.narrow_steps:
             return self.setup.request.job.dtype
         return value.tensor.dtype or self.setup.dtype

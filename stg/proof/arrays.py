@@ -1,0 +1,43 @@
+"""Arrays whose dims have names, and what a kernel knows of its rank."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stg.model.graph import Op
+
+Array = NDArray[Any]
+Dims = tuple[str, ...]
+
+
+class Named(NamedTuple):
+    array: Array
+    dims: Dims
+
+    def over(self, dims: Dims) -> Array:
+        """With these dims in this order: those that it lacks have size 1, and any others are summed."""
+        kept = [dim for dim in dims if dim in self.dims]
+        array = contract([self], tuple(kept))
+        return array.reshape([array.shape[kept.index(dim)] if dim in kept else 1 for dim in dims])
+
+
+@dataclass(frozen=True)
+class Place:
+    """Which part of each dim a rank has."""
+
+    size: Callable[[str], int]
+    offset: Callable[[str], int]
+    loss_scale: float
+    key_offset: int = 0  # of the first key that attention is given
+
+
+Kernel = Callable[[Op, Sequence[Named], Place], Sequence[Array]]
+
+
+def contract(operands: Sequence[Named], result: Dims) -> Array:
+    number = {dim: n for n, dim in enumerate(dict.fromkeys(dim for operand in operands for dim in operand.dims))}
+    arguments: list[Any] = [part for array, dims in operands for part in (array, [number[dim] for dim in dims])]
+    return np.asarray(np.einsum(*arguments, [number[dim] for dim in result]))
