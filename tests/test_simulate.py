@@ -25,7 +25,8 @@ def times(folder, field="finish_ns", **options):
 def generated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recorded")
     with tarfile.open(RECORDINGS / "generated.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.11.4
+        archive.extractall(folder)
     return folder
 
 
