@@ -28,7 +28,9 @@ def test_every_rank_finishes_when_stgs_engine_says(generate, name, compute):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_every_family_and_strategy_finishes_and_validates(generate, seed):
-    extras = [{}, {"compute": "roofline"}, {"track_memory": True}, {"jitter": 0.2}][seed % 4]
+    extras = [{}, {"compute": "roofline"}, {"track_memory": True, "zero": 1, "shard_group": None}, {"jitter": 0.2}][
+        seed % 4
+    ]
     folder = generate(**random_plan(seed, most_gpus=8) | extras)
     assert [finding for finding in stg.validate(folder).findings if finding.severity == "error"] == []
     assert astra_sim_finishes(folder) == [rank.finish_ns for rank in stg.simulate(folder).ranks]

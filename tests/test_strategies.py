@@ -130,6 +130,50 @@ def test_an_offloaded_optimizer_is_loaded_and_stored(generate):
     assert stg.estimate(**job, offload_optimizer=True).memory_bytes["optimizer"] < moved["MEM_LOAD"] / 2
 
 
+def test_fsdp_keeps_its_fp32_shards_when_the_optimizer_is_offloaded():
+    estimate = stg.estimate(**LLAMA, gpus=8, dp=8, zero=3, offload_optimizer=True)
+    assert estimate.memory_bytes["optimizer"] == estimate.parameters // 8 * 4
+
+
+@pytest.mark.parametrize("options", [{"dtype": "fp8"}, {"offload_optimizer": True}])
+def test_the_tensors_named_as_resident_are_those_of_the_estimate(generate, options):
+    job = LLAMA | {"gpus": 2, "dp": 2} | options
+    (adam,) = (node for node in read_nodes(generate(**job, track_memory=True), 0) if node.name == "adam")
+    estimate = stg.estimate(**job)
+    resident = estimate.peak_memory_bytes - estimate.memory_bytes["activations"]
+    assert sum(map(int, adam["inputs"].values[1::2])) == resident
+
+
+@pytest.mark.parametrize(("mode", "kind", "count"), [("all-to-all", "ALL_TO_ALL", 8), ("all-gather", "ALL_GATHER", 4)])
+def test_selective_recompute_repeats_attentions_own_traffic(generate, mode, kind, count):
+    folder = generate(**LLAMA, gpus=4, cp=4, cp_mode=mode, recompute="selective", global_batch=1)
+    assert sum(node.kind == kind for node in passes(read_nodes(folder, 0), "layer0.")[1]) == count
+
+
+def test_dropped_tokens_are_no_work_done(generate):
+    job = MIXTRAL | {"gpus": 1, "dp": 1, "global_batch": 1, "capacity_factor": 0.25}
+    nodes, estimate = read_nodes(generate(**job), 0), stg.estimate(**job, topology="dgx-h100")
+    done = flops(nodes) + flops(nodes, "attention") * 3 / 3.5
+    assert estimate.mfu == pytest.approx(done / estimate.step_time_s / 989e12, rel=0.002)
+
+
+def test_a_router_is_a_kernel_of_its_own(generate):
+    job = {"model": "deepseek-v3", "gpus": 2, "ep": 2, "dtype": "fp8", "set": {"layers": 1, "dense_layers": 0}}
+    assert "mb0.layer0.moe.scores.fwd" in {node.name for node in read_nodes(generate(**job), 0)}
+
+
+def test_explain_tells_the_experts_gradients_from_the_others():
+    rows = stg.explain(**MIXTRAL, gpus=16, ep=8).per_step
+    reduced = {row["members"]: row["bytes"] for row in rows if row["op"] == "reduce_scatter"}
+    assert reduced.keys() == {2, 16} and reduced[2] == 2 * 3 * H * 14336 * 4
+
+
+def test_a_plan_that_leaves_most_of_each_node_idle_is_warned_of():
+    job = MIXTRAL | {"gpus": 24, "topology": "dgx-h100", "ep": 8, "seq_len": 6144}
+    assert not any("only" in warning for warning in stg.estimate(**job).warnings)
+    assert any("only 1 of the 8" in warning for warning in stg.estimate(**job, cp=3).warnings)
+
+
 @pytest.mark.parametrize(
     ("job", "cause"),
     [
@@ -138,6 +182,8 @@ def test_an_offloaded_optimizer_is_loaded_and_stored(generate):
         (LLAMA | {"gpus": 3, "cp": 3, "dp": 1}, "cp"),
         (LLAMA | {"gpus": 2, "pp": 2, "stage_layers": "2,1"}, "stage"),
         (LLAMA | {"gpus": 2, "dp": 2, "rank_order": "tp-dp-dp"}, "rank"),
+        (LLAMA | {"gpus": 2, "dp": 2, "zero": 3, "track_memory": True}, "shards"),
+        ({"model": "mamba2-2.7b", "gpus": 2, "cp": 2}, "conv or a scan"),
     ],
 )
 def test_an_illegal_strategy_is_refused_with_its_cause(job, cause):

@@ -58,6 +58,9 @@ def summarise(choice: Choice) -> Estimate:
             f"this plan needs {memory_text(memory.peak_bytes)} a GPU, but the {device.name} has "
             f"{memory_text(device.memory_bytes)}, so it would not run on the real machine"
         )
+    used, capacity = setup.placement.gpus_per_domain, setup.placement.domain_capacity or 0
+    if setup.request.job.gpus_per_domain is None and 2 * used < min(capacity, setup.mesh.ranks):
+        warnings.append(f"this plan's groups are cut evenly by only {used} of the {capacity} GPUs of each domain")
     if setup.strategy.schedule == "dualpipev" and setup.strategy.ep > 1:
         warnings.append("dualpipev's paired passes run one after the other here, so they hide no all-to-all")
     return Estimate(

@@ -119,7 +119,7 @@ def _step(widths: Widths, step: Step) -> dict[str, Any]:
 def _per_step(prediction: Prediction) -> list[dict[str, Any]]:
     """The traffic outside the blocks, for each pipeline rank."""
     setup = prediction.setup
-    rows: dict[tuple[int, str], dict[str, Any]] = {}
+    rows: dict[tuple[int, str, str], dict[str, Any]] = {}
     outline = step_trace(setup, prediction.blocks, prediction.holdings, outline=True)
     for cohort in outline.cohorts:
         rank = int(setup.mesh.coordinate("pp", cohort.ranks[:1])[0])
@@ -130,7 +130,7 @@ def _per_step(prediction: Prediction) -> list[dict[str, Any]]:
                 members = 2 if work.kind is Kind.SEND else len(outline.groups[cohort.groups[0, work.slot]].members)
                 group = "pp" if work.kind is Kind.SEND else work.stream.partition(".")[0]
                 row = {"pipeline_rank": rank, "name": name, "op": op, "group": group, "members": members}
-                row = rows.setdefault((rank, work.name), row | {"count": 0, "bytes": 0})
+                row = rows.setdefault((rank, work.name, group), row | {"count": 0, "bytes": 0})
                 row["count"] += count
                 row["bytes"] += count * work.size_bytes
     return list(rows.values())

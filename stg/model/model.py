@@ -82,6 +82,12 @@ class Model:
         }
 
     @property
+    def expert_training_flops(self) -> int:
+        """The part of `training_flops` that routed experts do."""
+        ops = (op for layer in self.layers for op in layer.block.ops if op.kind == "einsum" and SLOTS in op.dims)
+        return 3 * sum(flops(op, self._active_dims.__getitem__) for op in ops)
+
+    @property
     def training_flops(self) -> int:
         """Of one sequence. Backward counts as twice forward, whatever its kernels recompute."""
         return 3 * sum(self.forward_flops[layer.block] for layer in self.layers)

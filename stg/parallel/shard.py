@@ -71,7 +71,8 @@ class _Sharder:
         for step in self.steps[first:]:
             gathered = isinstance(step, Reshard) and step.collective is Collective.ALL_GATHER
             if isinstance(step, Reshard) and gathered and step.axis in self.plan.regathered:
-                self.copies[step.result.tensor].remove(step.result)
+                copies = self.copies[step.result.tensor]
+                copies[:] = [copy for copy in copies if copy is not step.result]
         return result
 
     def produced(self, tensor: Tensor) -> Layout:
@@ -131,6 +132,10 @@ class _Sharder:
         outer = self.plan.assign([dim for dim in op.dims if dim not in op.whole])
         layout = Layout((*outer.cuts, ("cp", heads if mode == "all-to-all" else SEQUENCE)))
         gathered = mode == "all-gather"
+        # The kernel's own exchanges are part of it, so a kernel that runs again does them again.
+        for n, tensor in enumerate(op.inputs):
+            if op.direction == "refwd" or (gathered and n in keys):
+                del self.copies[tensor][1:]
         inputs = tuple(
             self.fetch(tensor, (outer if gathered and n in keys else layout).of(tensor))
             for n, tensor in enumerate(op.inputs)

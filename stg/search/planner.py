@@ -138,9 +138,12 @@ def _nothing_fits(request: Request, candidates: list[_Candidate]) -> InputError:
     lightest = sorted(candidates, key=lambda candidate: candidate.first_rank_bytes)[:8]
     closest = min((candidate.prediction for candidate in lightest), key=lambda p: p.memory.peak_bytes)
     strategy, device = closest.setup.strategy, request.topology.device
+    degrees = f"--tp {strategy.tp} --pp {strategy.pp}" + "".join(
+        f" --{name} {value}" for name, value in (("vpp", strategy.vpp), ("ep", strategy.ep)) if value > 1
+    )
     return InputError(
         f"no plan fits {request.model.spec.name} on {request.job.gpus:,} x {device.name} with "
-        f"{memory_text(device.memory_bytes)} each. The closest, --tp {strategy.tp} --pp {strategy.pp}, needs "
-        f"{memory_text(closest.memory.peak_bytes)}. Use more GPUs or a shorter --seq-len, or give those degrees "
-        "to go ahead all the same."
+        f"{memory_text(device.memory_bytes)} each. The closest, {degrees}, needs "
+        f"{memory_text(closest.memory.peak_bytes)}. Use more GPUs or a shorter --seq-len; try --recompute, --zero 3 "
+        "or --cp; or give those degrees to go ahead all the same."
     )

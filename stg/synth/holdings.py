@@ -53,6 +53,12 @@ def optimizer_state_bytes(setup: Setup) -> int:
     return ELEMENT_BYTES["fp32"] * (2 if setup.dtype == "fp32" and setup.request.job.zero < 3 else 3)
 
 
+def offloaded_bytes(setup: Setup) -> int:
+    """Per element. Under FSDP the master weight is the shard that is gathered, so it stays on the GPU."""
+    job = setup.request.job
+    return job.offload_optimizer * (optimizer_state_bytes(setup) - ELEMENT_BYTES["fp32"] * (job.zero == 3))
+
+
 def holdings_of(setup: Setup, blocks: Blocks, pipeline_rank: int) -> Holdings:
     tied = {name for pair in setup.model.ties.items() for name, _ in pair}
     shared = {holder for holders in setup.tied_holders.values() for holder in holders.values()}

@@ -57,8 +57,10 @@ def split_backward(backward: Sequence[Launch], result: Value | None) -> tuple[li
 def _siblings(forward: Phase) -> dict[str, Hashable]:
     """For each step that multiplies by a weight, a key that it shares with those it can be fused with."""
     siblings: dict[str, Hashable] = {}
+    # A router keeps its own kernel, since it stays wide when its siblings are narrow.
+    scores = {step.op.inputs[0] for step in forward.steps if isinstance(step, Compute) and step.op.kind == "route"}
     for step in forward.steps:
-        if isinstance(step, Compute) and step.op.kind == "einsum":
+        if isinstance(step, Compute) and step.op.kind == "einsum" and step.op.outputs[0] not in scores:
             activations = [value for value in step.inputs if value.tensor.role is not Role.PARAMETER]
             if len(activations) == 1:
                 summed = frozenset(step.op.dims) - set(step.outputs[0].tensor.dims)

@@ -21,6 +21,8 @@ def check_strategy(request: Request, strategy: Strategy) -> None:
     _check_batch(request, strategy)
     _check_pipeline(request, strategy)
     _check_selective(request)
+    if request.job.track_memory and request.job.zero >= 2:
+        raise InputError("--track-memory cannot follow the shards of ZeRO 2 or 3. Use --zero 0 or 1, or stg estimate.")
 
 
 def _cut_dims(model: Model) -> list[str]:

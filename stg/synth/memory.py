@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from stg.parallel.schedules import PassKind, schedule
-from stg.synth.holdings import Holdings, optimizer_state_bytes
+from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes
 from stg.synth.pieces import Blocks, Footprint
 from stg.synth.setup import Setup
 from stg.units import ELEMENT_BYTES, bytes_of
@@ -68,6 +68,6 @@ def memory_of(setup: Setup, blocks: Blocks, holdings: Holdings, pipeline_rank: i
     return Memory(
         weights * setup.element_bytes + narrow_bytes,
         gradients * ELEMENT_BYTES[setup.gradient_dtype],
-        0 if job.offload_optimizer else holdings.updated_elements * optimizer_state_bytes(setup),
+        holdings.updated_elements * (optimizer_state_bytes(setup) - offloaded_bytes(setup)),
         _activations_bytes(setup, blocks, pipeline_rank, rounds),
     )

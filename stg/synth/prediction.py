@@ -117,4 +117,6 @@ class Prediction:
         request = self.setup.request
         peak_flops = request.topology.device.peak_flops(request.job.dtype)
         assert peak_flops is not None
-        return self.tokens_per_s_per_gpu * request.model.training_flops / request.seq_len / peak_flops
+        dropped = max(1 - (request.job.capacity_factor or 1), 0)
+        done_flops = request.model.training_flops - dropped * request.model.expert_training_flops
+        return self.tokens_per_s_per_gpu * done_flops / request.seq_len / peak_flops

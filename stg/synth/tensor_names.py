@@ -10,7 +10,7 @@ from stg.model.graph import Role, Tensor
 from stg.model.model import Layer
 from stg.parallel.schedules import PassKind
 from stg.parallel.steps import Reshard, Shift, Value
-from stg.synth.holdings import Holdings, optimizer_state_bytes
+from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes
 from stg.synth.kernels import Kernel
 from stg.synth.pieces import Blocks
 from stg.synth.setup import Setup
@@ -79,10 +79,14 @@ class TensorNames:
     @cached_property
     def resident(self) -> Tensors:
         """What stays in memory for the whole step. The optimizer's nodes list it, first and last."""
-        sizes = {"optimizer_state": self.holdings.updated_elements * optimizer_state_bytes(self.setup)}
+        setup, holdings = self.setup, self.holdings
+        sizes = {
+            "optimizer_state": holdings.updated_elements * (optimizer_state_bytes(setup) - offloaded_bytes(setup)),
+            "wide_copies_of_narrow_weights": holdings.narrow_elements * setup.element_bytes,
+        }
         for stage in self.holdings.buckets:
             for layer in self.setup.stages[stage]:
                 sharded, names = self.blocks[layer.block].sharded, self.names(layer)
                 for value in (*sharded.parameters.values(), *sharded.gradients.values()):
                     sizes[names[value]] = self.blocks[layer.block].widths.bytes(value)
-        return tuple(sizes.items())
+        return tuple((name, size) for name, size in sizes.items() if size)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stg.collective import Collective
 from stg.parallel.buckets import Member
-from stg.synth.holdings import Holdings, optimizer_state_bytes, shard_count
+from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes, shard_count
 from stg.synth.links import collective_work, group_size, tie_reduce_work
 from stg.synth.meanings import Chore, SharedGradients
 from stg.synth.pieces import kernel_work
@@ -64,14 +64,14 @@ class Update:
         self.all_reduce("gradient_norm", "norm total", norm_group(setup), SCALAR_BYTES)
         state_bytes = optimizer_state_bytes(setup)
         weight_bytes = setup.element_bytes * (0 if setup.request.job.zero == 3 else 2 if setup.dtype == "fp32" else 1)
-        self.move_state(Kind.MEMORY_LOAD, "load", elements * state_bytes)
+        self.move_state(Kind.MEMORY_LOAD, "load", elements * offloaded_bytes(setup))
         self.kernel(
             "adam", "adam", ADAM_FLOPS * elements, elements * (self.gradient_bytes + 2 * state_bytes + weight_bytes)
         )
-        self.move_state(Kind.MEMORY_STORE, "store", elements * state_bytes)
+        self.move_state(Kind.MEMORY_STORE, "store", elements * offloaded_bytes(setup))
 
     def move_state(self, kind: Kind, verb: str, size_bytes: int) -> None:
-        if self.setup.request.job.offload_optimizer and size_bytes:
+        if size_bytes:
             work = Work(f"optimizer_state.{verb}", kind, "host", size_bytes)
             self.program.then(single(work, self.setup.request.topology.device.host_transfer_ns(size_bytes)))
 
