@@ -9,7 +9,8 @@ from stg.errors import InputError, listing, unknown
 from stg.inputs.checked import parse_flag
 from stg.inputs.documents import fault
 from stg.model.graph import BATCH, SEQUENCE, SLOTS, Block, Op, Role, Tensor
-from stg.model.ops import KINDS, Dims, OpKind
+from stg.model.ops import KINDS, OpKind
+from stg.model.shapes import Dims
 from stg.model.sizes import MAX_EXPRESSION_LENGTH, Sizes, parse_expression
 from stg.model.spec import BlockSpec
 

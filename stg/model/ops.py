@@ -9,22 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from stg.errors import InputError
-from stg.model.graph import BATCH, SEQUENCE, SLOTS, Op, Role, Tensor
+from stg.model import shapes
+from stg.model.graph import SEQUENCE, SLOTS, Op, Role, Tensor
+from stg.model.shapes import Dims, Shape
 from stg.model.sizes import Number
 
 SizeOf = Callable[[str], Number]
-Dims = tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What an op gives back: the dims of its result, and tensors that only its gradient reads."""
-
-    dims: Dims
-    whole: Dims = ()
-    dtype: str | None = None
-    extras: tuple[Tensor, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,60 +65,6 @@ def _attention_flops(key_products: int, value_products: int) -> Callable[[Op, Si
     return flops
 
 
-def _spelled(tensor: Tensor) -> str:
-    return f"{tensor.name}[{' '.join(tensor.dims)}]"
-
-
-def _einsum_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    left, right = operands
-    if result is None:
-        raise InputError("einsum needs the dims of its result, as in `einsum(x, w) -> B S F`")
-    for dim in {*left.dims, *right.dims, *result}:
-        if (dim in left.dims) + (dim in right.dims) + (dim in result) < 2:
-            raise InputError(
-                f"in einsum of {_spelled(left)} and {_spelled(right)} -> {' '.join(result)}, "
-                "each dim must stand in at least two of the three tensors"
-            )
-    return Shape(result)
-
-
-def _broadcast_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    widest = max(operands, key=lambda tensor: len(tensor.dims))
-    for tensor in operands:
-        if not set(tensor.dims) <= set(widest.dims):
-            raise InputError(f"{_spelled(tensor)} has a dim that {_spelled(widest)} lacks")
-    return Shape(widest.dims)
-
-
-def _norm_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    x, *weights = operands
-    for weight in weights:
-        if weight.dims != x.dims[-len(weights[0].dims) :]:
-            raise InputError(f"{_spelled(weight)} must have the last dims of {_spelled(x)}")
-    return Shape(x.dims, whole=weights[0].dims)
-
-
-def _group_norm_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    shape = _norm_shape(operands, result)
-    return replace(shape, whole=shape.whole[1:])
-
-
-def _conv_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    x, taps, *bias = operands
-    channels = x.dims[2:]
-    if x.dims[:2] != (BATCH, SEQUENCE) or taps.dims[:-1] != channels or any(b.dims != channels for b in bias):
-        raise InputError(f"conv needs B S and channels in {_spelled(x)}, and those and a width in {_spelled(taps)}")
-    return Shape(x.dims, whole=(SEQUENCE, taps.dims[-1]))
-
-
-def _scan_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    x, step, a_log, b, c, skip = (tensor.dims for tensor in operands)
-    laid_out = len(x) == 5 and x[:2] == (BATCH, SEQUENCE) and step == x[:4] and a_log == skip == x[2:4]
-    if not (laid_out and b == c and b[:-1] == x[:3] and b[-1] not in x):
-        raise InputError("scan takes x[B S K G D], step[B S K G], a_log[K G], b[B S K N], c[B S K N] and skip[K G]")
-    return Shape(x, whole=(SEQUENCE, x[-1], b[-1]))
-
-
 def _scan_flops(passes: int) -> Callable[[Op, SizeOf], Number]:
     """The products of the chunked algorithm in Dao and Gu 2024: C with B, then with x, and a state in and out."""
 
@@ -138,67 +74,6 @@ def _scan_flops(passes: int) -> Callable[[Op, SizeOf], Number]:
         return 2 * passes * (elements(b.dims, size) * chunk + elements(x.dims, size) * (chunk + 2 * state))
 
     return flops
-
-
-def _rope_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    return Shape(operands[0].dims, whole=operands[0].dims[-1:])
-
-
-def _attention_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    query, key, value, *sinks = operands
-    if any(not sink.is_weight or not set(sink.dims) <= set(query.dims[2:-1]) for sink in sinks):
-        raise InputError(f"the sinks {_spelled(sinks[0])} must be a parameter over the heads of {_spelled(query)}")
-    if (
-        min(len(query.dims), len(key.dims)) < 3
-        or (query.dims[0], query.dims[-1]) != (key.dims[0], key.dims[-1])
-        or key.dims[:-1] != value.dims[:-1]
-        or not set(key.dims[2:-1]) <= set(query.dims[2:-1])
-    ):
-        raise InputError(
-            f"attention got {_spelled(query)}, {_spelled(key)} and {_spelled(value)}. Each must be batch, "
-            "position, heads, width; keys and values must have the same heads, which queries have too"
-        )
-    return Shape(
-        (*query.dims[:-1], value.dims[-1]),
-        whole=(query.dims[1], key.dims[1], key.dims[-1], value.dims[-1]),
-        extras=(Tensor("logsumexp", query.dims[:-1], dtype="fp32"),),
-    )
-
-
-def _embedding_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    indices, table = operands
-    if set(table.dims) & set(indices.dims):
-        raise InputError(f"{_spelled(table)} must share no dim with {_spelled(indices)}")
-    return Shape((*indices.dims, *table.dims[1:]))
-
-
-def _concat_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    if result is None or any(not set(tensor.dims[:-1]) <= set(result[:-1]) for tensor in operands):
-        raise InputError("concat joins last dims, and needs a result with all the others: `concat(x, y) -> B S K D`")
-    return Shape(result, whole=(result[-1], *(tensor.dims[-1] for tensor in operands)))
-
-
-def _route_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    (scores,) = operands
-    if result is None or not result[:-1] == scores.dims[:-1] == (BATCH, SEQUENCE):
-        raise InputError("route takes B S and a score for each expert, and gives B S and a dim of the top_k")
-    extras = (Tensor("choice", result, dtype="int64"), Tensor("counts", scores.dims[-1:], dtype="int64"))
-    return Shape(result, whole=(scores.dims[-1], result[-1]), extras=extras)
-
-
-def _dispatch_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    x, choice = operands
-    rest = tuple(dim for dim in x.dims if dim not in choice.dims)
-    if result is None or result[1:] != (SLOTS, *rest) or x.dims[:2] != choice.dims[:2]:
-        raise InputError(f"dispatch of {_spelled(x)} gives the experts' dim, then {' '.join((SLOTS, *rest))}")
-    return Shape(result, whole=(*rest, choice.dims[-1]))
-
-
-def _combine_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    y, choice = operands
-    if y.dims[1:2] != (SLOTS,):
-        raise InputError(f"combine takes the experts' dim and {SLOTS} first, not {_spelled(y)}")
-    return Shape((*choice.dims[:-1], *y.dims[2:]), whole=(*y.dims[2:], choice.dims[-1]))
 
 
 def _largest_tensor(op: Op, size: SizeOf) -> Number:
@@ -213,14 +88,6 @@ def _regrouping(name: str, shape: Callable[[Sequence[Tensor], Dims | None], Shap
         name: OpKind("dispatch", _largest_tensor, shape, usage, (2, 2), saves=lambda op: op.inputs[1:]),
         f"{name}_grad": OpKind("dispatch", _largest_tensor),
     }
-
-
-def _cross_entropy_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
-    logits, labels = operands
-    if logits.dims[:-1] != labels.dims:
-        raise InputError(f"{_spelled(logits)} must have the dims of {_spelled(labels)}, then the classes")
-    extras = (Tensor("exp", logits.dims, dtype="fp32"), Tensor("exp_total", labels.dims, dtype="fp32"))
-    return Shape(labels.dims, dtype="fp32", extras=extras)
 
 
 def _cross_entropy_stages(op: Op) -> tuple[Op, ...]:
@@ -245,13 +112,13 @@ def _cross_entropy_stages(op: Op) -> tuple[Op, ...]:
 def _activation(name: str, flops: int, gated: bool = False) -> dict[str, OpKind]:
     usage, counts = (f"{name}(gate, x, scale)", (2, 3)) if gated else (f"{name}(x)", (1, 1))
     return {
-        name: OpKind("elementwise", _per_element(flops), _broadcast_shape, usage, counts),
+        name: OpKind("elementwise", _per_element(flops), shapes.broadcast_shape, usage, counts),
         f"{name}_grad": OpKind("elementwise", _per_element(2 * flops)),
     }
 
 
 def _norm(name: str, flops: int, usage: str, operands: tuple[int, int]) -> dict[str, OpKind]:
-    shape = _group_norm_shape if name.startswith("group") else _norm_shape
+    shape = shapes.group_norm_shape if name.startswith("group") else shapes.norm_shape
     return {
         name: OpKind("norm", _per_element(flops), shape, usage, operands, saves=lambda op: op.inputs[:2]),
         f"{name}_grad": OpKind("norm", _per_element(2 * flops)),
@@ -259,16 +126,16 @@ def _norm(name: str, flops: int, usage: str, operands: tuple[int, int]) -> dict[
 
 
 KINDS: dict[str, OpKind] = {
-    "einsum": OpKind("gemm", _per_element(2), _einsum_shape, "einsum(x, w, bias=b) -> DIMS", (2, 2)),
+    "einsum": OpKind("gemm", _per_element(2), shapes.einsum_shape, "einsum(x, w, bias=b) -> DIMS", (2, 2)),
     "add": OpKind(
         "elementwise",
         lambda op, size: (len(op.inputs) - 1) * elements(op.dims, size),
-        _broadcast_shape,
+        shapes.broadcast_shape,
         "add(x, y, ...)",
         (1, 64),
     ),
     "sum": OpKind("elementwise", _per_element(1)),
-    "mul": OpKind("elementwise", _per_element(1), _broadcast_shape, "mul(x, y)", (2, 2)),
+    "mul": OpKind("elementwise", _per_element(1), shapes.broadcast_shape, "mul(x, y)", (2, 2)),
     "mul_grad": OpKind("elementwise", _per_element(2)),
     **_activation("relu", 1),
     **_activation("tanh", 4),
@@ -280,12 +147,12 @@ KINDS: dict[str, OpKind] = {
     **_norm("rmsnorm", 4, "rmsnorm(x, weight)", (2, 2)),
     **_norm("group_rmsnorm", 4, "group_rmsnorm(x, weight)", (2, 2)),
     **_norm("layernorm", 7, "layernorm(x, weight, bias)", (2, 3)),
-    "rope": OpKind("elementwise", _per_element(3), _rope_shape, "rope(x)", saves=lambda op: ()),
+    "rope": OpKind("elementwise", _per_element(3), shapes.rope_shape, "rope(x)", saves=lambda op: ()),
     "rope_grad": OpKind("elementwise", _per_element(3)),
     "attention": OpKind(
         "attention",
         _attention_flops(1, 1),
-        _attention_shape,
+        shapes.attention_shape,
         "attention(q, k, v, sinks, causal=true, window=DIM)",
         (3, 4),
         flags=frozenset({"causal"}),
@@ -293,22 +160,26 @@ KINDS: dict[str, OpKind] = {
     ),
     # Two products for each forward one, and QK again since the scores are not saved.
     "attention_grad": OpKind("attention", _attention_flops(3, 2)),
-    "conv": OpKind("conv", _per_element(2), _conv_shape, "conv(x, taps, bias)", (2, 3), saves=lambda op: op.inputs[:2]),
+    "conv": OpKind(
+        "conv", _per_element(2), shapes.conv_shape, "conv(x, taps, bias)", (2, 3), saves=lambda op: op.inputs[:2]
+    ),
     "conv_grad": OpKind("conv", _per_element(4)),
-    "scan": OpKind("scan", _scan_flops(1), _scan_shape, "scan(x, step, a_log, b, c, skip, chunk=DIM)", (6, 6)),
+    "scan": OpKind("scan", _scan_flops(1), shapes.scan_shape, "scan(x, step, a_log, b, c, skip, chunk=DIM)", (6, 6)),
     "scan_grad": OpKind("scan", _scan_flops(3)),  # the states are not saved, so it runs forward again
     "concat": OpKind(
-        "elementwise", _largest_tensor, _concat_shape, "concat(x, y) -> DIMS", (2, 8), saves=lambda op: ()
+        "elementwise", _largest_tensor, shapes.concat_shape, "concat(x, y) -> DIMS", (2, 8), saves=lambda op: ()
     ),
     "concat_grad": OpKind("elementwise", _largest_tensor),
-    "route": OpKind("router", _per_element(2), _route_shape, "route(scores) -> B S T", saves=lambda op: op.outputs[:2]),
+    "route": OpKind(
+        "router", _per_element(2), shapes.route_shape, "route(scores) -> B S T", saves=lambda op: op.outputs[:2]
+    ),
     "route_grad": OpKind("router", _per_element(1)),
-    **_regrouping("dispatch", _dispatch_shape, "dispatch(x, routed) -> E C M"),
-    **_regrouping("combine", _combine_shape, "combine(y, routed)"),
+    **_regrouping("dispatch", shapes.dispatch_shape, "dispatch(x, routed) -> E C M"),
+    **_regrouping("combine", shapes.combine_shape, "combine(y, routed)"),
     "embedding": OpKind(
         "embedding",
         _per_activation,
-        _embedding_shape,
+        shapes.embedding_shape,
         "embedding(indices, table)",
         (2, 2),
         index_operands=(0,),
@@ -318,7 +189,7 @@ KINDS: dict[str, OpKind] = {
     "cross_entropy": OpKind(
         "loss",
         _per_element(4),
-        _cross_entropy_shape,
+        shapes.cross_entropy_shape,
         "cross_entropy(logits, labels)",
         (2, 2),
         index_operands=(1,),
