@@ -10,7 +10,7 @@ from stg.inputs.checked import plain_key
 from stg.inputs.documents import Text, fault
 from stg.model.autodiff import differentiate
 from stg.model.blocks import check_name, conditional, parse_block
-from stg.model.graph import BATCH, SEQUENCE, SLOTS, Backward, Block, Tensor
+from stg.model.graph import BATCH, SEQUENCE, SLOTS, Backward, Block, Op, Tensor
 from stg.model.ops import KINDS, elements, flops
 from stg.model.sizes import Expression, Sizes, parse_expression
 from stg.model.spec import ShardingSpec, Spec
@@ -45,8 +45,13 @@ class Model:
     @cached_property
     def top_k(self) -> int:
         """How many experts each token goes to; 0 for a dense model."""
-        routes = (op for block in self.backward for op in block.ops if op.kind == "route")
+        routes = (op for op in self.ops if op.kind == "route")
         return next((self.dims[op.outputs[0].dims[-1]] for op in routes), 0)
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """The forward ops of each distinct block, once."""
+        return [op for block in self.backward for op in block.ops]
 
     @property
     def parameter_count(self) -> int:
@@ -125,7 +130,7 @@ def build_model(spec: Spec, changes: Mapping[str, object], seq_len: int | None) 
 
 def _check_experts(model: Model) -> None:
     experts = model.sharding.experts
-    for op in (op for block in model.backward for op in block.ops):
+    for op in model.ops:
         if op.kind == "dispatch" and op.outputs[0].dims[0] != experts:
             raise InputError(f"{op.step}: the first dim of dispatch must be the one that sharding.experts names")
         if op.kind == "route":

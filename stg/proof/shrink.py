@@ -76,14 +76,13 @@ def _small_dims(setup: Setup, model: Model, strategy: Strategy) -> dict[str, int
     ):
         dims[dim] = min(size, original[dim]) if original[dim] == 1 else size
     heads_cut = strategy.cp if setup.request.job.cp_mode == "all-to-all" else 1
-    ops = [op for block in model.backward for op in block.ops]
     for dim in sharding.tensor:
         dims[dim] = strategy.tp * (5 if dim == sharding.vocabulary else 2)
     for dim in sharding.expert_tensor:
         dims[dim] = strategy.etp * 2
-    for heads in {op.inputs[1].dims[2] for op in ops if op.kind == "attention"}:
+    for heads in {op.inputs[1].dims[2] for op in model.ops if op.kind == "attention"}:
         dims[heads] = math.lcm(dims[heads], heads_cut * (strategy.tp if heads in sharding.tensor else 1))
-    for op in ops:
+    for op in model.ops:
         if op.window:
             dims[op.window] = 3 if original[op.window] < original[SEQUENCE] else dims[SEQUENCE]
         elif op.kind == "concat":

@@ -26,7 +26,7 @@ def check_strategy(request: Request, strategy: Strategy) -> None:
 
 
 def _cut_dims(model: Model) -> list[str]:
-    used = {dim for block in model.backward for op in block.ops for dim in op.dims}
+    used = {dim for op in model.ops for dim in op.dims}
     return [dim for dim in model.sharding.tensor if dim in used and dim != model.sharding.vocabulary]
 
 
@@ -134,7 +134,7 @@ def _check_context_parallel(request: Request, strategy: Strategy) -> None:
     model, mode, cp = request.model, request.job.cp_mode, strategy.cp
     if cp == 1:
         return
-    if any(op.kind in ("conv", "scan") for block in model.backward for op in block.ops):
+    if any(op.kind in ("conv", "scan") for op in model.ops):
         raise InputError(
             f"stg cannot cut the sequence of a conv or a scan, which {model.spec.name} has. Leave out --cp."
         )
@@ -144,7 +144,7 @@ def _check_context_parallel(request: Request, strategy: Strategy) -> None:
             f"--cp {cp} cuts the sequence into {parts} here, which does not divide --seq-len {request.seq_len}. "
             f"Use --seq-len {_nearest(request.seq_len, parts)}."
         )
-    for op in (op for block in model.backward for op in block.ops if op.kind == "attention"):
+    for op in (op for op in model.ops if op.kind == "attention"):
         heads = op.inputs[1].dims[2]
         local = model.dims[heads] // (strategy.tp if heads in model.sharding.tensor else 1)
         if mode == "all-to-all" and (local % cp or len(op.inputs[1].dims) < 4):
@@ -190,7 +190,7 @@ def selected_steps(request: Request) -> frozenset[str]:
 
 def _check_selective(request: Request) -> None:
     if request.job.recompute == "selective":
-        steps = [op.step for block in request.model.backward for op in block.ops]
+        steps = [op.step for op in request.model.ops]
         known = dict.fromkeys([*(kind.op_class for kind in KINDS.values()), *steps])
         for name in sorted(selected_steps(request) - known.keys()):
             raise InputError(f"framework.selective: {unknown('op class or step', name, known)}")

@@ -34,9 +34,19 @@ def _pass_footprint(setup: Setup, blocks: Blocks, stage: int, kind: PassKind) ->
     return footprint.then(Footprint(0, -sent))
 
 
-def _activations_bytes(setup: Setup, blocks: Blocks, pipeline_rank: int, rounds: int) -> int:
+def _telling_microbatches(setup: Setup, quick: bool) -> int:
+    """Once under way, every schedule but GPipe repeats itself each pp microbatches, so a few rounds show its peak."""
+    name = setup.strategy.schedule
+    if name == "gpipe":
+        return setup.microbatches
+    rounds = 2 if name == "1f1b" else 4
+    if quick and name in ("1f1b", "interleaved"):
+        rounds = 1
+    return min(setup.microbatches, rounds * setup.strategy.pp)
+
+
+def _activations_bytes(setup: Setup, blocks: Blocks, pipeline_rank: int, microbatches: int) -> int:
     strategy = setup.strategy
-    microbatches = setup.microbatches if strategy.schedule == "gpipe" else min(setup.microbatches, rounds * strategy.pp)
     footprints: dict[tuple[int, PassKind], Footprint] = {}
     level = peak = 0
     for stage, _, kind in schedule(strategy.schedule, pipeline_rank, strategy.pp, strategy.vpp, microbatches):
@@ -50,8 +60,6 @@ def _activations_bytes(setup: Setup, blocks: Blocks, pipeline_rank: int, rounds:
 
 def memory_of(setup: Setup, blocks: Blocks, holdings: Holdings, pipeline_rank: int, quick: bool = False) -> Memory:
     """`quick` gives a lower bound, from the first microbatches alone."""
-    # Once under way, every schedule but GPipe repeats itself each pp microbatches.
-    rounds = {"1f1b": (1, 2), "interleaved": (1, 4)}.get(setup.strategy.schedule, (4, 4))[not quick]
     job = setup.request.job
     weights = gradients = holdings.elements
     if job.zero >= 2:
@@ -69,5 +77,5 @@ def memory_of(setup: Setup, blocks: Blocks, holdings: Holdings, pipeline_rank: i
         weights * setup.element_bytes + narrow_bytes,
         gradients * ELEMENT_BYTES[setup.gradient_dtype],
         holdings.updated_elements * (optimizer_state_bytes(setup) - offloaded_bytes(setup)),
-        _activations_bytes(setup, blocks, pipeline_rank, rounds),
+        _activations_bytes(setup, blocks, pipeline_rank, _telling_microbatches(setup, quick)),
     )
