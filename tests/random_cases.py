@@ -178,4 +178,10 @@ def random_plan(seed, most_gpus=16):
         job["shard_group"] = chance.choice([n for n in (1, 2, 3, 4) if cp * dp % n == 0])
     elif chance.random() < 0.3:
         job["rank_order"] = chance.choice(("tp-cp-ep-pp-dp", "pp-dp-cp-tp", "cp-tp-dp-pp"))
+    if model in _SPARSE and chance.random() < 0.4:
+        job["routing_skew"] = chance.choice((0.5, 1.2))
+    if model not in ("deepseek-v3", "mamba2-2.7b") and job["cp_mode"] != "all-to-all" and chance.random() < 0.4:
+        job["set"] |= {"kv_heads": 1}  # below a tp of 2
+    if model == "deepseek-v3":
+        job["set"] |= {"q_rank": chance.choice((0, 1536)), "attention_bias": chance.random() < 0.5}
     return job

@@ -28,9 +28,8 @@ def test_every_rank_finishes_when_stgs_engine_says(generate, name, compute):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_every_family_and_strategy_finishes_and_validates(generate, seed):
-    extras = [{}, {"compute": "roofline"}, {"track_memory": True, "zero": 1, "shard_group": None}, {"jitter": 0.2}][
-        seed % 4
-    ]
+    tracked = {"track_memory": True, "zero": 1, "shard_group": None, "routing_skew": 0}
+    extras = [{}, {"compute": "roofline"}, tracked, {"jitter": 0.2}][seed % 4]
     folder = generate(**random_plan(seed, most_gpus=8) | extras)
     assert not stg.validate(folder).findings
     assert astra_sim_finishes(folder) == [rank.finish_ns for rank in stg.simulate(folder).ranks]
@@ -44,6 +43,24 @@ def test_every_preset_finishes_and_validates(generate, model):
     folder = generate(**job, **experts, dtype=("mxfp8", "nvfp4")[len(model) % 2])
     assert not stg.validate(folder).findings
     assert astra_sim_finishes(folder) == [rank.finish_ns for rank in stg.simulate(folder).ranks]
+
+
+@pytest.mark.parametrize("collectives", ["tiered", "logical"])
+@pytest.mark.parametrize("schedule", ["1f1b", "dualpipev"])
+def test_a_skewed_exchange_across_nodes_finishes(generate, collectives, schedule):
+    job = {"model": "qwen3-30b-a3b", "topology": "dgx-h100", "gpus": 32, "ep": 16, "pp": 2, "set": {"layers": 4}}
+    folder = generate(**job, seq_len=4096, global_batch=64, routing_skew=1, collectives=collectives, schedule=schedule)
+    assert all(finding.severity != "error" for finding in stg.validate(folder).findings)
+    assert astra_sim_finishes(folder) == [rank.finish_ns for rank in stg.simulate(folder).ranks]
+
+
+def test_the_busiest_experts_link_bounds_a_skewed_exchange_both_ways(generate):
+    job = {"model": "mixtral-8x7b", "topology": "dgx-h100", "gpus": 8, "ep": 8, "global_batch": 8, "routing_skew": 3}
+    changes = FREE_COMPUTE | {"layers": 1, "ffn": 8, "vocab": 128, "heads": 1, "kv_heads": 1, "head_dim": 8}
+    # The most popular expert gets every token of the other seven ranks, in each of four exchanges.
+    assert max(astra_sim_finishes(generate(**job, seq_len=2**17, set=changes))) == pytest.approx(
+        4 * 7 * 2**17 * 4096 * 2 / FAST, rel=0.02
+    )
 
 
 def test_the_headline_bundle_finishes_near_its_estimate(tmp_path):

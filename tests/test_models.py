@@ -131,6 +131,19 @@ def test_a_config_that_cannot_be_modelled_is_refused(tmp_path, config, cause):
         parameters_of(tmp_path / "config.json")
 
 
+@pytest.mark.parametrize(
+    ("changes", "parameters"),
+    [  # counted by transformers' DeepseekV3ForCausalLM
+        ({"q_lora_rank": None}, 15_620_703_232),
+        ({"attention_bias": True}, 15_111_138_560),
+        ({"q_lora_rank": None, "attention_bias": True, "n_shared_experts": 0}, 15_576_694_016),
+    ],
+)
+def test_deepseek_configs_without_a_query_latent_or_with_biases(tmp_path, changes, parameters):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "num_hidden_layers": 4} | changes))
+    assert parameters_of(tmp_path) == parameters
+
+
 def test_a_longer_sequence_grows_gpt2s_positions():
     assert parameters_of("gpt2", seq_len=2048) == PARAMETERS["gpt2"] + 1024 * 768
     assert parameters_of("gpt2", seq_len=128) == PARAMETERS["gpt2"]

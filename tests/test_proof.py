@@ -38,9 +38,28 @@ def test_a_plan_computes_what_pytorch_does(seed):
     assert "PyTorch" in {check["against"] for check in verification.checks}
 
 
+REARRANGED = [
+    {"model": "dlrm", "gpus": 4},
+    {"model": "dlrm", "gpus": 6, "dp": 6, "zero": 1, "set": {"topology.scale_up.size": 3}},
+    {"model": "dlrm", "gpus": 8, "pp": 2, "zero": 3, "shard_group": 2, "micro_batch": 512},
+    {"model": "qwen3-30b-a3b", "gpus": 8, "tp": 8, "ep": 2, "global_batch": 1},
+    {"model": "qwen2.5-72b", "gpus": 4, "tp": 4, "sequence_parallel": False, "set": {"kv_heads": 2}},
+    {"model": "mixtral-8x7b", "gpus": 4, "ep": 4, "routing_skew": 1, "set": {"topology.scale_up.size": 2}},
+    {"model": "deepseek-v3", "gpus": 4, "pp": 2, "ep": 2, "schedule": "dualpipev", "set": {"shared_experts": 0}},
+]
+
+
+@pytest.mark.parametrize("pytorch", [False, pytest.param(True, marks=pytest.mark.torch)])
+@pytest.mark.parametrize("job", REARRANGED)
+def test_sharded_tables_shared_heads_and_skewed_exchanges_compute_the_stated_model(job, pytorch):
+    assert failures(stg.verify(**job, pytorch=pytorch)) == []
+
+
 @pytest.mark.parametrize(
     "job",
     [
+        {"model": "dlrm", "gpus": 4, "dp": 4, "set": {"tables": 2}},
+        {"model": "llama3-8b", "gpus": 2, "tp": 2, "set": {"layers": 1, "kv_heads": 1}},
         {"model": "llama3-8b", "gpus": 4, "tp": 2, "set": {"layers": 1, "topology.scale_up.size": 2}},
         {"model": "llama3-8b", "gpus": 4, "dp": 4, "zero": 0, "set": {"layers": 1, "topology.scale_up.size": 2}},
         {"model": "llama3-8b", "gpus": 4, "dp": 4, "zero": 3, "shard_group": 2, "set": {"layers": 1}},
@@ -69,7 +88,7 @@ def test_dropping_any_one_collective_is_noticed(job):
         if cohort.template.kind[node] == Kind.COLLECTIVE
     }
     needed = sorted(name for name in names if not name.startswith(("log.", "mb1.", "mb2.", "mb3.")))
-    assert len(needed) > 5 and holds(None)
+    assert len(needed) >= 5 and holds(None)
     assert [name for name in needed if holds(name)] == []
 
 

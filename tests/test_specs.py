@@ -1,5 +1,7 @@
 """Specs that users write: what a forward pass implies, and how a faulty one is refused."""
 
+import re
+
 import pytest
 from support import ROOT, read_json, read_nodes, traffic
 
@@ -131,3 +133,16 @@ def test_a_weight_tied_on_three_ranks_is_reduced_among_all_three(spec, generate)
     groups = read_json(folder, "comm_groups.json")
     for rank in (0, 3, 4):
         assert [groups[n["pg_name"]] for n in read_nodes(folder, rank) if "table.grad" in n.name] == [[0, 3, 4]]
+
+
+def test_the_tutorial_shows_the_example_and_its_parameter_count():
+    page, example = (ROOT / "docs/your-own-model.md").read_text(), ROOT / "examples/tiny-lm.yaml"
+    assert example.read_text().endswith("\n".join(re.findall(r"(?s)```yaml\n(.*?)```", page)))
+    layer = 2 * 2048 * 2048 + 2 * 2048 * 512 + 2 * 2048 * 8192 + 2 * 2048
+    parameters = 12 * layer + 2 * 32000 * 2048 + 2048
+    assert stg.estimate(model=example, gpus=1).parameters == parameters and f"{parameters / 1e6:.1f}M" in page
+
+
+def test_a_size_that_the_model_does_not_use_is_warned_of():
+    warnings = stg.estimate(model="deepseek-v3", gpus=1, dp=1, set={"layers": 1, "kv_heads": 2, "heads": 8}).warnings
+    assert [warning.split()[1] for warning in warnings if "changes nothing" in warning] == ["kv_heads"]

@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from support import read_all, read_json, read_nodes, tiny, traffic
+from support import contents, read_all, read_json, read_nodes, tiny, traffic
 
 import stg
 
@@ -174,9 +174,95 @@ def test_a_plan_that_leaves_most_of_each_node_idle_is_warned_of():
     assert any("only 1 of the 8" in warning for warning in stg.estimate(**job, cp=3).warnings)
 
 
+def test_tp_above_the_kv_heads_gathers_the_fused_projection_once(generate):
+    job = LLAMA | {"global_batch": 1, "set": {"layers": 1, "framework.vocab_multiple": 1}}
+    nodes = read_nodes(generate(**job, gpus=16, tp=16), 0)
+    forward, backward = passes(nodes, "layer0.")
+    hidden, fused = S * H * 2, S * (32 + 2 * 8) * D * 2
+    assert traffic(forward) == {
+        ("ALL_GATHER", hidden // 16): 2,
+        ("REDUCE_SCATTER", hidden): 2,
+        ("ALL_GATHER", fused // 16): 1,
+    }
+    assert traffic(backward) == {
+        ("ALL_GATHER", hidden // 16): 4,
+        ("REDUCE_SCATTER", hidden): 2,
+        ("REDUCE_SCATTER", fused): 1,
+    }
+    whole = read_nodes(generate(**job, gpus=1, dp=1), 0)
+    assert [16 * flops(nodes, kind) for kind in ("gemm", "attention")] == [flops(whole), flops(whole, "attention")]
+
+
+def test_each_rank_looks_up_its_own_tables_for_the_whole_batch(generate):
+    nodes = read_nodes(generate(model="dlrm", gpus=4, dp=4), 0)
+    samples, tables = 2048, 8
+    assert traffic(nodes, "lookup") == {
+        ("ALL_TO_ALL", samples * tables * 100 * 8): 1,
+        ("ALL_TO_ALL", samples * tables * 64 * 2): 2,
+    }
+    dense = 513 * 512 + 513 * 64 + 101 * 1024 + 2 * 1025 * 1024 + 1025
+    assert traffic(nodes, "bucket") == {("ALL_REDUCE", 4 * dense): 1}
+    assert flops(nodes, "embedding") == 2 * (4 * samples) * (tables // 4) * 100 * 64
+    estimate = stg.estimate(model="dlrm", gpus=4, dp=4)
+    assert estimate.parameters == dense + tables * 10**6 * 64
+    assert estimate.memory_bytes["weights"] == 2 * dense + 4 * (tables // 4) * 10**6 * 64
+    assert estimate.memory_bytes["optimizer"] == 12 * dense
+
+
+def test_tables_that_are_too_few_are_cut_by_columns(generate):
+    nodes = read_nodes(generate(model="dlrm", gpus=32, dp=32), 0)
+    assert traffic(nodes, "lookup") == {("ALL_TO_ALL", 2048 * 32 * 100 * 8): 1, ("ALL_TO_ALL", 2048 * 8 * 64 * 2): 2}
+
+
+SKEWED = MIXTRAL | {"gpus": 8, "ep": 8, "global_batch": 8, "routing_skew": 0.5}
+
+
+def test_skewed_routing_follows_zipfs_law_and_keeps_the_work(generate):
+    ranks = read_all(generate(**SKEWED))
+    assert not any(node.kind == "ALL_TO_ALL" for node in ranks[0])
+    assert sum(map(flops, ranks)) == sum(map(flops, read_all(generate(**SKEWED | {"routing_skew": 0}))))
+    orders = []
+    for layer in ("layer0", "layer1"):
+        tokens = [flops(passes(nodes, f"{layer}.moe.down")[0]) // (2 * H * 14336) for nodes in ranks]
+        total = sum(n**-0.5 for n in range(1, 9))
+        assert sorted(tokens)[::-1] == pytest.approx([8 * S * 2 * n**-0.5 / total for n in range(1, 9)], rel=1e-3)
+        for rank, nodes in enumerate(ranks):
+            sends = (n for n in passes(nodes, f"{layer}.moe.tokens")[0] if n.kind == "SEND" and "ready" not in n.name)
+            wanted = {peer: count // 8 * H * 2 for peer, count in enumerate(tokens) if peer != rank}
+            assert {node["comm_dst"]: node["comm_size"] for node in sends} == wanted
+        orders.append(tokens)
+    assert orders[0] != orders[1]
+
+
+def test_skew_is_seeded_and_costs_time_and_memory(generate):
+    first, again, other = (contents(generate(**SKEWED, seed=seed))["workload.0.et"] for seed in (1, 1, 2))
+    assert first == again != other
+    even, skewed = stg.estimate(**SKEWED | {"routing_skew": 0}), stg.estimate(**SKEWED)
+    assert skewed.step_time_s > 1.1 * even.step_time_s and skewed.peak_memory_bytes > even.peak_memory_bytes
+
+
+def test_a_skewed_exchange_goes_tier_by_tier(generate):
+    job = SKEWED | {"collectives": "tiered", "topology": "dgx-h100", "gpus_per_domain": 4}
+    sends = [node for node in passes(read_nodes(generate(**job), 1), "layer0.moe.tokens")[0] if node.kind == "SEND"]
+    assert [node["comm_dst"] for node in sends if "ready" not in node.name] == [2, 3, 0, 5]
+
+
+def test_dualpipes_pairs_hide_their_all_to_alls(generate):
+    job = {"model": "mixtral-8x7b", "topology": "dgx-h100", "gpus": 16, "pp": 2, "ep": 8, "seq_len": 4096}
+    job |= {"global_batch": 256, "set": {"layers": 8}}
+    paired, apart = (stg.estimate(**job, schedule=name) for name in ("dualpipev", "zbv"))
+    assert paired.time_s["tensor_parallel"] < apart.time_s["tensor_parallel"] / 3
+    simulated_ns = stg.simulate(generate(**job, schedule="dualpipev")).time_ns
+    assert simulated_ns / 1e9 == pytest.approx(paired.step_time_s, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("job", "cause"),
     [
+        (LLAMA | {"gpus": 64, "tp": 64}, "use --tp 1, 2, 4, 8, 16 or 32"),
+        (SKEWED | {"capacity_factor": 1}, "undoes"),
+        (LLAMA | {"gpus": 2, "routing_skew": 1}, "no experts"),
+        ({"model": "dlrm", "gpus": 2, "cp": 2}, "spread over dp"),
         (LLAMA | {"gpus": 4, "dp": 4, "ep": 2}, "expert"),
         (MIXTRAL | {"gpus": 6, "dp": 6, "ep": 3}, "ep"),
         (LLAMA | {"gpus": 3, "cp": 3, "dp": 1}, "cp"),

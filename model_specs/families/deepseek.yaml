@@ -13,7 +13,7 @@ sizes:
   head_dim: 128  # the part of a query or key that has no position
   rope_dim: 64
   value_dim: 128
-  q_rank: 1536
+  q_rank: 1536  # 0 for queries with no latent
   kv_rank: 512
   experts: 256
   shared_experts: 1
@@ -28,10 +28,10 @@ dims:
   R: rope_dim
   D: head_dim + rope_dim
   U: value_dim
-  Q: q_rank
+  Q: max(q_rank, 1)
   L: kv_rank
   F: dense_ffn
-  J: shared_experts * ffn
+  J: max(shared_experts, 1) * ffn
   E: experts
   X: experts
   T: top_k
@@ -41,21 +41,24 @@ blocks:
   dense_layer:
     like: layer
     params:
-      wq_down: M Q
-      q_scale: Q
-      wq_plain: Q K N
-      wq_rope: Q K R
+      wq_down: M Q if q_rank
+      bq_down: Q if q_rank * attention_bias
+      q_scale: Q if q_rank
+      wq_plain: Q K N if q_rank else M K N
+      wq_rope: Q K R if q_rank else M K R
       wkv_down: M L
+      bkv_down: L if attention_bias
       kv_scale: L
       wk_rope: M R
+      bk_rope: R if attention_bias
       wk: L K N
       wv: L K U
       wo: K U M
     forward:
-      attn.q_down: einsum(attn.norm, wq_down) -> B S Q
-      attn.kv_down: einsum(attn.norm, wkv_down) -> B S L
-      attn.k_rope: einsum(attn.norm, wk_rope) -> B S R
-      attn.q_latent: rmsnorm(attn.q_down, q_scale)
+      attn.q_down: einsum(attn.norm, wq_down, bias=bq_down) -> B S Q if q_rank
+      attn.kv_down: einsum(attn.norm, wkv_down, bias=bkv_down) -> B S L
+      attn.k_rope: einsum(attn.norm, wk_rope, bias=bk_rope) -> B S R
+      attn.q_latent: rmsnorm(attn.q_down, q_scale) if q_rank else add(attn.norm)
       attn.kv_latent: rmsnorm(attn.kv_down, kv_scale)
       attn.q_plain: einsum(attn.q_latent, wq_plain) -> B S K N
       attn.q_rope: einsum(attn.q_latent, wq_rope) -> B S K R
@@ -65,10 +68,19 @@ blocks:
       attn.rope_k: concat(attn.k, rope(attn.k_rope)) -> B S K D
   layer:
     like: dense_layer
-    params: {router: M X, e_gate: E M H, e_up: E M H, e_down: E H M, w_gate: M J, w_up: M J, w_down: J M}
+    params:
+      router: M X
+      e_gate: E M H
+      e_up: E M H
+      e_down: E H M
+      w_gate: M J if shared_experts
+      w_up: M J if shared_experts
+      w_down: J M if shared_experts
     forward:
-      mlp.gate: einsum(mlp.norm, w_gate) -> B S J
-      mlp.up: einsum(mlp.norm, w_up) -> B S J
+      mlp.gate: einsum(mlp.norm, w_gate) -> B S J if shared_experts
+      mlp.up: einsum(mlp.norm, w_up) -> B S J if shared_experts
+      mlp.act: swiglu(mlp.gate, mlp.up) if shared_experts
+      mlp.down: einsum(mlp.act, w_down) -> B S M if shared_experts
       moe.scores: einsum(mlp.norm, router) -> B S X
       moe.routed: route(moe.scores) -> B S T
       moe.tokens: dispatch(mlp.norm, moe.routed) -> E C M
@@ -114,6 +126,5 @@ huggingface:
     rope_scaling.original_max_position_embeddings: context
     rope_parameters.original_max_position_embeddings: context
     tie_word_embeddings: tied
-  # Null means queries with no latent, which this spec does not have; a size of 0 is refused.
+    attention_bias: attention_bias
   when_null: {q_lora_rank: 0}
-  unsupported: [attention_bias]

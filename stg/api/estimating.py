@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from stg.api import PathName
 from stg.errors import InputError, listing
 from stg.hardware.placement import place
+from stg.inputs.checked import plain_key
 from stg.search.planner import MEMORY_HEADROOM, Choice, choose
 from stg.synth.request import read_request
 from stg.synth.setup import Setup
@@ -61,12 +62,13 @@ def summarise(choice: Choice) -> Estimate:
     used, capacity = setup.placement.gpus_per_domain, setup.placement.domain_capacity or 0
     if setup.request.job.gpus_per_domain is None and 2 * used < min(capacity, setup.mesh.ranks):
         warnings.append(f"this plan's groups are cut evenly by only {used} of the {capacity} GPUs of each domain")
-    if setup.strategy.schedule == "dualpipev" and setup.strategy.ep > 1:
-        warnings.append("dualpipev's paired passes run one after the other here, so they hide no all-to-all")
+    read = set(map(plain_key, setup.model.sizes.read))
+    for name in (name for name in setup.request.job.set if "." not in name and plain_key(name) not in read):
+        warnings.append(f"--set {name} changes nothing, since this job's model does not use that size")
     return Estimate(
         job=setup.job_document(),
-        parameters=setup.model.parameter_count,
-        active_parameters=setup.model.active_parameter_count,
+        parameters=setup.request.model.parameter_count,
+        active_parameters=setup.request.model.active_parameter_count,
         step_time_s=prediction.time.total_ns / 1e9,
         tokens_per_s_per_gpu=prediction.tokens_per_s_per_gpu,
         mfu=prediction.mfu,

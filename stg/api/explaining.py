@@ -60,6 +60,9 @@ def explain(config: PathName | None = None, **options: object) -> Explanation:
 def _dim(setup: Setup, dim: str) -> dict[str, Any]:
     model = setup.model
     given = {BATCH: "dp*micro_batch", SLOTS: "B*S*top_k/experts, rounded up on each rank, times any capacity factor"}
+    given |= {
+        dim: "as this plan lays it out" for dim, size in model.dims.items() if setup.request.model.dims.get(dim) != size
+    }
     formula = given.get(dim) or model.dim_formulas[dim].formula()
     return {
         "dim": dim,

@@ -11,6 +11,7 @@ from stg.bundle.contents import Contents
 from stg.bundle.folder import check_target
 from stg.errors import InputError
 from stg.parallel.steps import Shift
+from stg.synth.meanings import Exchange
 from stg.synth.setup import Setup
 from stg.trace.template import Kind
 from stg.trace.trace import Progress
@@ -95,5 +96,6 @@ def _crossing(setup: Setup, contents: Contents) -> tuple[str, ...]:
         leaves = (cohort.peers // per_domain != cohort.ranks[:, None] // per_domain).any(axis=0)
         for work in cohort.template.works:
             if work.kind is Kind.SEND and leaves[work.slot]:
-                crossing.insert(0, "context-parallel ring" if isinstance(work.meaning, Shift) else "pipeline messages")
+                purposes: dict[type, str] = {Shift: "context-parallel ring", Exchange: "expert parallel"}
+                crossing.insert(0, purposes.get(type(work.meaning), "pipeline messages"))
     return tuple(dict.fromkeys(crossing))

@@ -13,7 +13,7 @@ _TIME_LABELS = {
     "tensor_parallel": "exposed tp, cp and expert traffic",
     "pipeline": "pipeline bubble and messages",
     "data_parallel": "exposed gradient and weight traffic",
-    "stragglers": "stragglers and jitter",
+    "stragglers": "stragglers, jitter and routing skew",
 }
 
 

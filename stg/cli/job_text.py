@@ -13,6 +13,7 @@ def plan_text(job: dict[str, Any]) -> str:
         " x ".join(f"{degree} {job[degree]}" for degree in ("tp", "cp", "dp", "pp") if degree != "cp" or job["cp"] > 1)
     ]
     parts += [f"{degree} {job[degree]}" for degree in ("ep", "etp") if job[degree] > 1]
+    parts += [f"routing skew {job['routing_skew']:g}"] * bool(job["routing_skew"])
     parts += [f"cp as {job['cp_mode']}"] * (job["cp"] > 1)
     if job["pp"] > 1 or job["schedule"] != "1f1b":
         parts.append(job["schedule"] + (f" with vpp {job['vpp']}" if job["vpp"] > 1 else ""))
@@ -40,7 +41,7 @@ def summary_rows(estimate: "Estimate") -> list[tuple[str, str]]:
         ("Why", estimate.plan_reason),
         (
             "Batch",
-            f"{counted(job['global_batch'], 'sequence')} of {job['seq_len']:,} tokens; each replica runs "
+            f"{counted(job['global_batch'], 'sequence')} of {counted(job['seq_len'], 'token')}; each replica runs "
             f"{counted(estimate.microbatches, 'microbatch', 'microbatches')} of {job['micro_batch']}",
         ),
         ("Placement", estimate.placement),

@@ -12,6 +12,10 @@ def differentiate(block: Block) -> Backward:
     return _Tape(block).run()
 
 
+def _is_trained(tensor: Tensor) -> bool:
+    return tensor.role is not Role.DATA and tensor.dtype != "int64"
+
+
 class _Tape:
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -24,16 +28,16 @@ class _Tape:
         block = self.block
         seed = None if block.is_loss else self.new_term(block.output)
         for op in reversed(block.ops):
-            result = op.outputs[0]
-            gradient = self.total(result)
-            if gradient is None:
-                self.ops.extend(self.fused_gradient(op, ()))  # the loss, whose own gradient is a constant
-            elif op.kind == "einsum":
-                self.ops.extend(self.einsum_gradient(op, gradient))
+            results = op.outputs if KINDS[op.kind].all_results else op.outputs[:1]
+            gradients = tuple(filter(None, map(self.total, results)))  # none for the loss, whose own is a constant
+            if not any(map(_is_trained, op.inputs)):
+                continue
+            if op.kind == "einsum":
+                self.ops.extend(self.einsum_gradient(op, *gradients))
             elif op.kind == "add":
-                self.ops.extend(self.add_gradient(op, gradient))
+                self.ops.extend(self.add_gradient(op, *gradients))
             else:
-                self.ops.extend(self.fused_gradient(op, (gradient,)))
+                self.ops.extend(self.fused_gradient(op, gradients))
         parameters = {p: gradient for p in block.parameters if (gradient := self.total(p)) is not None}
         input_gradient = self.total(block.input) if block.input else None
         return Backward(tuple(self.ops), seed, input_gradient, parameters)
@@ -61,17 +65,18 @@ class _Tape:
         left, right = op.inputs
         # The input's gradient goes first, so that its reduction overlaps the weight's gradient.
         pairs = sorted([(left, right), (right, left)], key=lambda pair: pair[0].is_weight)
-        for operand, other in pairs:
+        for operand, other in (pair for pair in pairs if _is_trained(pair[0])):
             yield self.backward_op(op, "einsum", (gradient, other), [operand])
 
     def add_gradient(self, op: Op, gradient: Tensor) -> Iterator[Op]:
-        for operand in op.inputs:
+        for operand in filter(_is_trained, op.inputs):
             if set(operand.dims) == set(gradient.dims) and operand.role is not Role.PARAMETER:
                 self.terms[operand].append(gradient)
             else:
                 yield self.backward_op(op, "sum", (gradient,), [operand])
 
     def fused_gradient(self, op: Op, gradient: tuple[Tensor, ...]) -> Iterator[Op]:
+        # A kernel gives the gradients of all its real operands, those of features too.
         operands = [tensor for tensor in op.inputs if tensor.dtype != "int64"]
         yield self.backward_op(op, f"{op.kind}_grad", (*gradient, *KINDS[op.kind].saves(op)), operands)
 

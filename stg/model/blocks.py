@@ -23,13 +23,14 @@ def check_name(name: str, what: str) -> None:
 
 
 def conditional(text: str, sizes: Sizes) -> str | None:
-    """`M if mlp_bias` is "M" where that size is not zero, and None where it is."""
-    subject, found, condition = text.partition(" if ")
+    """`M if mlp_bias` is "M" where that size is not zero. Where it is, it is what follows `else`, or None."""
+    subject, found, rest = text.partition(" if ")
+    condition, otherwise, alternative = rest.partition(" else ")
     try:
         holds = not found or sizes.evaluate(parse_expression(condition), "the condition")
     except InputError as error:
         raise fault(text, str(error)) from None
-    return subject.strip() if holds else None
+    return subject.strip() if holds else alternative.strip() if otherwise else None
 
 
 def parse_block(
@@ -58,41 +59,42 @@ class _BlockParser:
         self, name: str, spec: BlockSpec, dims: Mapping[str, int], sizes: Sizes, replicated: Collection[str]
     ) -> None:
         self.name, self.spec, self.dims, self.sizes, self.replicated = name, spec, dims, sizes, replicated
-        # None stands for a parameter whose condition is false.
+        # None stands for a parameter or a step whose condition is false.
         self.tensors: dict[str, Tensor | None] = {}
         self.ops: list[Op] = []
-        self.taken = {*spec.input, *spec.data, *spec.params}
+        self.taken = {*spec.input, *spec.data, *spec.features, *spec.params}
 
     def block(self) -> Block:
         spec = self.spec
         if len(spec.input) > 1 or not spec.forward:
             raise fault(self.name, f"the block {self.name} needs at most one input and at least one step")
         inputs = self.declare(spec.input, Role.ACTIVATION)
-        self.declare(spec.data, Role.DATA)
+        self.declare(spec.data, Role.DATA, "int64")
+        self.declare(spec.features, Role.DATA)
         parameters = self.declare(spec.params, Role.PARAMETER)
-        calls = {step: self.parse_call(step, text) for step, text in spec.forward.items()}
+        calls = {step: call for step, text in spec.forward.items() if (call := self.parse_call(step, text))}
         order = self.order({step: call for step, (call, _) in calls.items()})
         for step in order:
             try:
                 self.tensors[step] = self.apply(step, *calls[step], replicated=step in self.replicated)
             except InputError as error:
                 raise fault(spec.forward[step], f"{step}: {error}") from None
-        output = self.tensors[order[-1]]
+        output = self.tensors[order[-1]] if order else None
         if output is None or not self.ops or output != self.ops[-1].outputs[0]:
             raise fault(self.name, f"the last step of the block {self.name} computes nothing")
-        if any(op.kind == "cross_entropy" for op in self.ops[:-1]):
-            raise fault(self.name, f"cross_entropy must be the last step of the block {self.name}")
-        is_loss = self.ops[-1].kind == "cross_entropy"
+        for op in (op for op in self.ops[:-1] if KINDS[op.kind].op_class == "loss"):
+            raise fault(self.name, f"{op.kind} must be the last step of the block {self.name}")
+        is_loss = KINDS[self.ops[-1].kind].op_class == "loss"
         return Block(self.name, next(iter(inputs), None), parameters, tuple(self.ops), output, is_loss)
 
-    def declare(self, texts: dict[str, str], role: Role) -> tuple[Tensor, ...]:
+    def declare(self, texts: dict[str, str], role: Role, dtype: str | None = None) -> tuple[Tensor, ...]:
         declared = []
         for name, text in texts.items():
             self.check_new(name)
             dims = conditional(text, self.sizes) if role is Role.PARAMETER else text
             self.tensors[name] = None
             if dims is not None:
-                tensor = Tensor(str(name), self.parse_dims(dims, text), role, "int64" if role is Role.DATA else None)
+                tensor = Tensor(str(name), self.parse_dims(dims, text), role, dtype)
                 if (BATCH in tensor.dims) == (role is Role.PARAMETER):
                     raise fault(text, f"{name}: inputs and data must have the dim {BATCH}, and params must not")
                 self.tensors[name] = tensor
@@ -113,9 +115,13 @@ class _BlockParser:
             raise fault(source, f"{text.strip()!r} must name one or more dims, each once")
         return dims
 
-    def parse_call(self, step: str, text: str) -> tuple[ast.Call, Dims | None]:
+    def parse_call(self, step: str, text: str) -> tuple[ast.Call, Dims | None] | None:
         self.check_new(step)
-        source, arrow, result = text.partition("->")
+        chosen = conditional(text, self.sizes)
+        if chosen is None:
+            self.tensors[step] = None
+            return None
+        source, arrow, result = chosen.partition("->")
         try:
             call = ast.parse(source.strip(), mode="eval").body if len(text) <= MAX_EXPRESSION_LENGTH else None
         except (SyntaxError, ValueError, MemoryError):
@@ -139,8 +145,9 @@ class _BlockParser:
             cycle = [edge[0] for edge in networkx.find_cycle(graph)]
             raise fault(self.spec.forward[cycle[0]], f"steps read each other: {' -> '.join([*cycle, cycle[0]])}")
         position = {name: index for index, name in enumerate(graph)}
-        output = [name for name in calls if graph.out_degree(name) == 0][-1]
-        if unused := [name for name in graph if name != output and graph.out_degree(name) == 0]:
+        output = [name for name in calls if graph.out_degree(name) == 0][-1:]
+        absent = [name for name, tensor in self.tensors.items() if tensor is None]
+        if unused := [name for name in graph if name not in (*output, *absent) and graph.out_degree(name) == 0]:
             raise fault(unused[0], f"nothing in the block {self.name} reads {listing(unused, 'and')}")
         ordered = networkx.lexicographical_topological_sort(graph, key=position.__getitem__)
         return [str(name) for name in ordered if name in calls]
@@ -192,7 +199,7 @@ class _BlockParser:
     def emit(self, op: Op, kind: OpKind, name: str, result: Dims | None) -> Tensor:
         assert kind.shape is not None
         least, most = kind.operands
-        indices = tuple(n for n, tensor in enumerate(op.inputs) if tensor.role is Role.DATA)
+        indices = tuple(n for n, tensor in enumerate(op.inputs) if tensor.role is Role.DATA and tensor.dtype)
         if not least <= len(op.inputs) <= most:
             raise InputError(f"{op.kind} got {len(op.inputs)} tensors; write {kind.usage}")
         if indices != kind.index_operands:
@@ -200,8 +207,8 @@ class _BlockParser:
         shape = kind.shape(op.inputs, result)
         if result is not None and result != shape.dims:
             raise InputError(f"{op.kind} gives {' '.join(shape.dims)}, not {' '.join(result)}")
-        if op.kind == "concat" and sum(self.dims[t.dims[-1]] for t in op.inputs) != self.dims[shape.dims[-1]]:
-            raise InputError(f"the size of {shape.dims[-1]} must be the sum of the dims that are joined")
+        if kind.width and (width := kind.width(op, self.dims.__getitem__)) != self.dims[shape.dims[-1]]:
+            raise InputError(f"the size of {shape.dims[-1]} must be {width}, which is what {op.kind} joins")
         if SLOTS in shape.dims and BATCH in (
             *shape.dims,
             *(d for t in op.inputs for d in t.dims if op.kind != "dispatch"),

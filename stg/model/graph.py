@@ -20,7 +20,7 @@ class Role(Enum):
     ACTIVATION = "activation"
     PARAMETER = "parameter"
     PARAMETER_GRADIENT = "parameter gradient"
-    DATA = "data"  # indices from the data loader; they have no gradient
+    DATA = "data"  # indices or features from the data loader; they have no gradient
 
 
 Direction = Literal["fwd", "dgrad", "wgrad", "bwd", "refwd"]

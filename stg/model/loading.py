@@ -57,6 +57,7 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Spec:
         ties=base.ties | spec.ties,
         job=base.job | spec.job,
         stack=spec.stack or base.stack,
+        batch_per_gpu=spec.batch_per_gpu or base.batch_per_gpu,
         sharding=spec.sharding or base.sharding,
     )
 
@@ -65,16 +66,16 @@ def _changed(original: BlockSpec, changes: BlockSpec) -> BlockSpec:
     """Entries are replaced by name. What the original read, and the new block does not, goes."""
 
     def read(steps: dict[str, str]) -> set[str]:
-        return {name for text in steps.values() for name in re.findall(r"[\w.]+(?![\w.(=])", text.partition("->")[0])}
+        calls = (call for text in steps.values() for call in re.findall(r"\(.*?\)(?= *(?:->|if |$))", text))
+        return {name for call in calls for name in re.findall(r"[\w.]+(?![\w.(=])", call)}
 
     forward = original.forward | changes.forward
-    inherited = read(original.forward) - {*changes.forward, *changes.params, *changes.data}
+    inherited = read(original.forward) - {*changes.forward, *changes.params, *changes.data, *changes.features}
     while unread := (inherited & set(forward)) - read(forward):
         forward = {name: text for name, text in forward.items() if name not in unread}
     gone = inherited - read(forward)
-    return BlockSpec(
-        forward=forward,
-        input=changes.input or original.input,
-        data={name: dims for name, dims in (original.data | changes.data).items() if name not in gone},
-        params={name: dims for name, dims in (original.params | changes.params).items() if name not in gone},
-    )
+    kept = {
+        key: {name: dims for name, dims in (getattr(original, key) | getattr(changes, key)).items() if name not in gone}
+        for key in ("data", "features", "params")
+    }
+    return BlockSpec(None, forward, changes.input or original.input, **kept)

@@ -41,12 +41,17 @@ class Model:
     layers: tuple[Layer, ...]
     ties: Mapping[Parameter, Parameter]  # from a user of shared weights to their owner
     sharding: ShardingSpec
+    table_shards: str | None = None  # the dim along which embedding bags are dealt out to the ranks
 
     @cached_property
     def top_k(self) -> int:
         """How many experts each token goes to; 0 for a dense model."""
         routes = (op for op in self.ops if op.kind == "route")
         return next((self.dims[op.outputs[0].dims[-1]] for op in routes), 0)
+
+    @cached_property
+    def bags(self) -> list[Op]:
+        return [op for op in self.ops if op.kind == "embedding_bag"]
 
     @cached_property
     def ops(self) -> list[Op]:
@@ -81,7 +86,7 @@ class Model:
             block: sum(
                 flops(op, self._active_dims.__getitem__)
                 for op in block.ops
-                if KINDS[op.kind].op_class in ("gemm", "attention", "scan")
+                if KINDS[op.kind].op_class in ("gemm", "matmul", "attention", "scan")
             )
             for block in self.backward
         }
@@ -125,7 +130,21 @@ def build_model(spec: Spec, changes: Mapping[str, object], seq_len: int | None) 
     backward = {block: differentiate(block) for block in dict.fromkeys(layer.block for layer in layers)}
     model = Model(spec, sizes, formulas, dims, backward, layers, _ties(spec, layers, sizes), sharding)
     _check_experts(model)
+    _check_bags(model)
     return model
+
+
+def _check_bags(model: Model) -> None:
+    for bag in model.bags:
+        tables = bag.inputs[1]
+        block = next(block for block in model.backward if bag in block.ops)
+        shared = any(tables == tensor for pair in model.ties.items() for _, tensor in pair)
+        if shared or sum(tables in op.inputs for op in block.ops) > 1:
+            raise InputError(
+                f"{bag.step}: nothing else may read or be tied to {tables.name}, which each rank holds a part of"
+            )
+        if tables.dims[::2] != model.bags[0].inputs[1].dims[::2]:
+            raise InputError(f"{bag.step}: all embedding bags must have the same dims for their tables and their width")
 
 
 def _check_experts(model: Model) -> None:
@@ -179,7 +198,8 @@ def _stack(spec: Spec, blocks: Mapping[str, Block], sizes: Sizes) -> tuple[Layer
         raise InputError(f"{spec.name} has 0 layers; it needs at least 1")
     if not layers or layers[0].block.input is not None or not layers[-1].block.is_loss:
         raise InputError(
-            f"the `stack` of {spec.name} must open with a block that has no input and end with a cross_entropy"
+            f"the `stack` of {spec.name} must open with a block that has no input, "
+            "and end with a cross_entropy or a logistic_loss"
         )
     if len({layer.name for layer in layers}) < len(layers):
         raise InputError(f"the `stack` of {spec.name} names a block twice; use `repeat` for that")

@@ -33,6 +33,9 @@ class OpKind:
     reduction: Literal["sum", "max"] = "sum"
     # For an op that needs collectives midway: the ops that compute it.
     stages: Callable[[Op], tuple[Op, ...]] | None = None
+    # For an op that joins its operands: the size that its result's last dim must have.
+    width: Callable[[Op, SizeOf], Number] | None = None
+    all_results: bool = False  # gradients reach all its outputs, not just the first
 
 
 def elements(dims: Sequence[str], size: SizeOf) -> Number:
@@ -47,6 +50,32 @@ def _per_activation(op: Op, size: SizeOf) -> Number:
     """One operation per element gathered or scattered, however large the table is."""
     rows = next(tensor for tensor in (*op.outputs, *op.inputs) if tensor.role is Role.ACTIVATION)
     return elements(rows.dims, size)
+
+
+def _per_lookup(op: Op, size: SizeOf) -> Number:
+    """One addition for each element of each row that is looked up."""
+    indices = next(tensor for tensor in op.inputs if tensor.dtype == "int64")
+    tables = next(tensor for tensor in (*op.inputs, *op.outputs) if tensor.is_weight)
+    return elements((*indices.dims, tables.dims[-1]), size)
+
+
+def _interaction_flops(products: int) -> Callable[[Op, SizeOf], Number]:
+    """Frameworks multiply all the vectors with each other, and then keep one triangle."""
+
+    def flops(op: Op, size: SizeOf) -> Number:
+        x, pooled = op.inputs[-2:]
+        return 2 * products * elements(x.dims, size) * (size(pooled.dims[-2]) + 1) ** 2
+
+    return flops
+
+
+def _interaction_width(op: Op, size: SizeOf) -> Number:
+    tables, width = map(size, op.inputs[1].dims[-2:])
+    return width + tables * (tables + 1) // 2
+
+
+def _per_result(op: Op, size: SizeOf) -> Number:
+    return sum(elements(tensor.dims, size) for tensor in op.outputs)
 
 
 def _attention_flops(key_products: int, value_products: int) -> Callable[[Op, SizeOf], Number]:
@@ -167,7 +196,13 @@ KINDS: dict[str, OpKind] = {
     "scan": OpKind("scan", _scan_flops(1), shapes.scan_shape, "scan(x, step, a_log, b, c, skip, chunk=DIM)", (6, 6)),
     "scan_grad": OpKind("scan", _scan_flops(3)),  # the states are not saved, so it runs forward again
     "concat": OpKind(
-        "elementwise", _largest_tensor, shapes.concat_shape, "concat(x, y) -> DIMS", (2, 8), saves=lambda op: ()
+        "elementwise",
+        _largest_tensor,
+        shapes.concat_shape,
+        "concat(x, y) -> DIMS",
+        (2, 8),
+        saves=lambda op: (),
+        width=lambda op, size: sum(size(tensor.dims[-1]) for tensor in op.inputs),
     ),
     "concat_grad": OpKind("elementwise", _largest_tensor),
     "route": OpKind(
@@ -186,6 +221,40 @@ KINDS: dict[str, OpKind] = {
         saves=lambda op: op.inputs[:1],
     ),
     "embedding_grad": OpKind("embedding", _per_activation),
+    "embedding_bag": OpKind(
+        "embedding",
+        _per_lookup,
+        shapes.embedding_bag_shape,
+        "embedding_bag(indices, tables)",
+        (2, 2),
+        index_operands=(0,),
+        saves=lambda op: op.inputs[:1],
+    ),
+    "embedding_bag_grad": OpKind("embedding", _per_lookup),
+    "interact": OpKind(
+        "matmul",
+        _interaction_flops(1),
+        shapes.interact_shape,
+        "interact(x, pooled) -> DIMS",
+        (2, 2),
+        width=_interaction_width,
+    ),
+    "interact_grad": OpKind("matmul", _interaction_flops(2)),
+    # The copies that `stg.model.rearrange` puts in.
+    "repeat_indices": OpKind("elementwise", _per_result),
+    "join_columns": OpKind("elementwise", _per_result, saves=lambda op: ()),
+    "join_columns_grad": OpKind("elementwise", _per_result),
+    "split_heads": OpKind("elementwise", _per_result, saves=lambda op: (), all_results=True),
+    "split_heads_grad": OpKind("elementwise", _per_result),
+    "logistic_loss": OpKind(
+        "loss",
+        _per_element(4),
+        shapes.logistic_loss_shape,
+        "logistic_loss(logits, labels)",
+        (2, 2),
+        index_operands=(1,),
+    ),
+    "logistic_loss_grad": OpKind("loss", _per_element(4)),
     "cross_entropy": OpKind(
         "loss",
         _per_element(4),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stg.errors import InputError
-from stg.model.graph import BATCH, SEQUENCE, SLOTS, Tensor
+from stg.model.graph import BATCH, SEQUENCE, SLOTS, Role, Tensor
 
 Dims = tuple[str, ...]
 
@@ -105,6 +105,21 @@ def embedding_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
     return Shape((*indices.dims, *table.dims[1:]))
 
 
+def embedding_bag_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    indices, tables = (tensor.dims for tensor in operands)
+    laid_out = len(indices) > 2 and len(tables) == 3 and indices[0] == BATCH and indices[-2] == tables[0]
+    if not laid_out or set(indices) & set(tables[1:]) or operands[1].role is not Role.PARAMETER:
+        raise InputError("embedding_bag takes indices[B S T L] and a parameter tables[T R D], for T tables of R rows")
+    return Shape((*indices[:-1], tables[2]), whole=(indices[-1], *tables[1:]))
+
+
+def interact_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    x, pooled = (tensor.dims for tensor in operands)
+    if result is None or len(pooled) != len(x) + 1 or (*pooled[:-2], pooled[-1]) != x or result[:-1] != x[:-1]:
+        raise InputError("interact takes x[B S D] and pooled[B S T D], and needs a result such as `-> B S I`")
+    return Shape(result, whole=(*pooled[-2:], result[-1]))
+
+
 def concat_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
     if result is None or any(not set(tensor.dims[:-1]) <= set(result[:-1]) for tensor in operands):
         raise InputError("concat joins last dims, and needs a result with all the others: `concat(x, y) -> B S K D`")
@@ -140,3 +155,10 @@ def cross_entropy_shape(operands: Sequence[Tensor], result: Dims | None) -> Shap
         raise InputError(f"{_spelled(logits)} must have the dims of {_spelled(labels)}, then the classes")
     extras = (Tensor("exp", logits.dims, dtype="fp32"), Tensor("exp_total", labels.dims, dtype="fp32"))
     return Shape(labels.dims, dtype="fp32", extras=extras)
+
+
+def logistic_loss_shape(operands: Sequence[Tensor], result: Dims | None) -> Shape:
+    logits, labels = operands
+    if logits.dims != labels.dims:
+        raise InputError(f"{_spelled(logits)} must have the dims of {_spelled(labels)}")
+    return Shape(labels.dims, dtype="fp32")

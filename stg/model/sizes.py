@@ -122,6 +122,7 @@ class Sizes:
     def __init__(self, texts: Mapping[str, str]) -> None:
         self.expressions = {name: parse_expression(text) for name, text in texts.items()}
         self.values: dict[str, int] = {}
+        self.read: set[str] = set()  # by dims, conditions and the stack
         self._open: list[str] = []
         for name in texts:
             self[name]
@@ -138,10 +139,17 @@ class Sizes:
             self._open.pop()
         return self.values[name]
 
+    def _mark_read(self, expression: Expression) -> None:
+        for name in set(expression.names) - self.read:
+            self.read.add(name)
+            self._mark_read(self.expressions[name])
+
     def evaluate(self, expression: Expression, what: str, least: int = 0) -> int:
         for name in expression.names:
             if name not in self.expressions:
                 raise fault(expression.text, f"{what}: {unknown('size', name, self.expressions)}")
+        if not self._open:
+            self._mark_read(expression)
         value = expression.value(self.__getitem__)
         if value.denominator == 1 and least <= value <= MAX_SIZE:
             return int(value)

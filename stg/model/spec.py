@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from stg.inputs.checked import SchemaVersion
+from stg.inputs.checked import Count, SchemaVersion
 
 
 class BlockSpec(Struct, frozen=True, omit_defaults=True):
@@ -12,6 +12,7 @@ class BlockSpec(Struct, frozen=True, omit_defaults=True):
     forward: dict[str, str] = {}
     input: dict[str, str] = {}
     data: dict[str, str] = {}
+    features: dict[str, str] = {}
     params: dict[str, str] = {}
 
 
@@ -50,5 +51,6 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     stack: tuple[str | StackEntry, ...] = ()
     ties: dict[str, str] = {}
     sharding: ShardingSpec | None = None
+    batch_per_gpu: Count | None = None
     job: dict[str, Any] = {}
     huggingface: HuggingFaceSpec | None = None

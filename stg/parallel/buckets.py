@@ -25,6 +25,7 @@ class Bucket:
     elements: int  # padding included
     expert: bool
     each_cut: bool = False  # every member is cut over the ranks on its own, rather than the bucket as one
+    sparse: bool = False  # embedding bags, which no other rank has, and of which a step touches only some rows
 
     @property
     def layer(self) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from stg.collective import Collective
 from stg.model.graph import BATCH, SEQUENCE, SLOTS, Tensor
-from stg.model.spec import ShardingSpec
+from stg.model.model import Model
 from stg.parallel.mesh import Mesh
 
 Wishes = tuple[tuple[str, tuple[str, ...]], ...]
@@ -64,15 +64,16 @@ class Plan:
         return Layout(tuple(cuts.items()))
 
 
-def make_wishes(sharding: ShardingSpec, mesh: Mesh, sequence_parallel: bool) -> tuple[Wishes, Wishes]:
+def make_wishes(model: Model, mesh: Mesh, sequence_parallel: bool) -> tuple[Wishes, Wishes]:
     """The dense list and the experts'. An axis of one rank is left out, so it never gives a collective."""
 
     def wishes(*wanted: tuple[str, tuple[str, ...]]) -> Wishes:
         kept = ((str(dim), tuple(axis for axis in axes if mesh.size([axis]) > 1)) for dim, axes in wanted)
         return tuple((dim, axes) for dim, axes in kept if axes)
 
-    sequence = ("cp", "tp") if sequence_parallel else ("cp",)
-    dense = wishes(*((dim, ("tp",)) for dim in sharding.tensor), (BATCH, ("dp",)), (SEQUENCE, sequence))
+    sharding, sequence = model.sharding, ("cp", "tp") if sequence_parallel else ("cp",)
+    tables = [(model.table_shards, ("dp",))] if model.table_shards else []
+    dense = wishes(*((dim, ("tp",)) for dim in sharding.tensor), *tables, (BATCH, ("dp",)), (SEQUENCE, sequence))
     if sharding.experts is None:
         return dense, ()
     # ep makes the finest cut of the slots, so the all-to-all comes before the gather, and moves less.

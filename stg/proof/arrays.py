@@ -31,6 +31,7 @@ class Place:
     size: Callable[[str], int]
     offset: Callable[[str], int]
     loss_scale: float
+    stated_size: Callable[[str], int]  # in the spec, before any weight was laid out anew
     key_offset: int = 0  # of the first key that attention is given
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from stg.model.graph import SEQUENCE, Op
 from stg.proof.arrays import Array, Kernel, Named, Place, contract
+from stg.proof.rearranged import REARRANGING_KERNELS
 from stg.proof.state_space import STATE_SPACE_KERNELS
 
 NORM_EPSILON = 1e-5
@@ -153,6 +154,33 @@ def _embedding(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
     return [contract([_one_hot(indices, table.dims[0], place), other], op.outputs[0].dims)]
 
 
+def _embedding_bag(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
+    indices, other = inputs if op.kind == "embedding_bag" else inputs[::-1]
+    tables = next(tensor for tensor in (*op.inputs, *op.outputs) if tensor.is_weight)
+    return [contract([_one_hot(indices, tables.dims[1], place), other], op.outputs[0].dims)]
+
+
+def _interact(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
+    x, pooled = (operand.array for operand in inputs[-2:])
+    vectors = np.concatenate([x[..., None, :], pooled], axis=-2)
+    rows, columns = np.tril_indices(vectors.shape[-2], -1)
+    if op.kind == "interact":
+        return [np.concatenate([x, (vectors @ vectors.mT)[..., rows, columns]], axis=-1)]
+    direct, to_pairs = np.split(
+        inputs[0].over((*inputs[1].dims[:-1], *(op.whole - {*inputs[2].dims}))), [x.shape[-1]], -1
+    )
+    square = np.zeros((*vectors.shape[:-1], vectors.shape[-2]))
+    square[..., rows, columns] = square[..., columns, rows] = to_pairs
+    return [direct + (square @ vectors)[..., 0, :], (square @ vectors)[..., 1:, :]]
+
+
+def _logistic_loss(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
+    logits, labels = (operand.array for operand in inputs)
+    if op.kind == "logistic_loss":
+        return [np.logaddexp(0, logits) - labels * logits]
+    return [(_sigmoid(logits) - labels) * place.loss_scale]
+
+
 def _exponentials(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
     logits, peak, labels = inputs
     shifted = logits.array - peak.array[..., None]
@@ -205,7 +233,11 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(("rope", "rope_grad"), _rope),
     **dict.fromkeys(("embedding", "embedding_grad"), _embedding),
     **dict.fromkeys(("dispatch", "dispatch_grad", "combine", "combine_grad"), _regroup),
+    **dict.fromkeys(("embedding_bag", "embedding_bag_grad"), _embedding_bag),
+    **dict.fromkeys(("interact", "interact_grad"), _interact),
+    **dict.fromkeys(("logistic_loss", "logistic_loss_grad"), _logistic_loss),
     **STATE_SPACE_KERNELS,
+    **REARRANGING_KERNELS,
     "concat": _concat,
     "concat_grad": _concat_grad,
     "attention": _attention,

@@ -4,11 +4,12 @@ import math
 import random
 import re
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from stg.collective import Collective
+from stg.parallel.shard import EXPERT_GROUP
 from stg.parallel.steps import Reshard, Shift, Value
 from stg.proof.arrays import Array
 from stg.proof.exchange import Buffer, exchange
@@ -16,10 +17,10 @@ from stg.proof.parameters import coordinate
 from stg.proof.problem import Problem, StepResult
 from stg.proof.rank import Rank, parse_scope
 from stg.synth.kernels import Kernel
-from stg.synth.meanings import Boundary, BucketMove, SharedGradients
+from stg.synth.meanings import Boundary, BucketMove, Exchange, SharedGradients
 from stg.synth.prediction import Prediction
 from stg.trace.order import adjacency
-from stg.trace.template import Kind, Work
+from stg.trace.template import Kind, Work, ints
 from stg.trace.trace import Trace
 
 
@@ -168,11 +169,23 @@ class Machine:
         for node in nodes:
             self.finish(node)
 
+    def whole(self, node: _Node) -> tuple[Work, list[int]]:
+        """The logical collective that a node is part of, and its members."""
+        if not isinstance(node.work.meaning, Exchange):
+            return self.logical[node.rank.rank, node.work.meaning]
+        mesh, reshard = self.prediction.setup.mesh, node.work.meaning.reshard
+        size_bytes = self.prediction.blocks[node.rank.layers[parse_scope(node.scope)[1]].block].widths.bytes(
+            reshard.source
+        )
+        members = mesh.origin(["ep"], ints(node.rank.rank)) + mesh.offsets(["ep"])
+        return replace(node.work, collective=reshard.collective, size_bytes=size_bytes), members.tolist()
+
     def buffer(self, node: _Node) -> Buffer:
         rank, meaning = node.rank, node.work.meaning
         key = (rank.rank, node.scope, meaning)
         if key not in self.network.buffers:
-            (whole, members), (microbatch, name), axis = self.logical[rank.rank, meaning], parse_scope(node.scope), 0
+            (whole, members), (microbatch, name), axis = self.whole(node), parse_scope(node.scope), 0
+            meaning = _reshard_of(meaning)
             if isinstance(meaning, Reshard) and microbatch is not None:
                 layer = rank.layers[name]
                 array = rank.read(microbatch, layer, meaning.source, rank.pass_of(layer, [meaning]))
@@ -195,7 +208,12 @@ class Machine:
             return
         rank, meaning, (microbatch, name) = node.rank, node.work.meaning, parse_scope(node.scope)
         buffer = self.network.buffers.pop((rank.rank, node.scope, meaning))
-        if isinstance(meaning, Reshard) and microbatch is not None:
+        meaning = _reshard_of(meaning)
+        if isinstance(meaning, Reshard) and meaning.axis == EXPERT_GROUP:
+            # Every rank routes equally many tokens, so the counts that have come must add up to that.
+            if buffer.result(0).sum() != len(buffer.members) * buffer.pieces[rank.rank, None].sum():
+                raise ValueError("the experts do not learn how many tokens are coming")
+        elif isinstance(meaning, Reshard) and microbatch is not None:
             rank.write(
                 microbatch, rank.layers[name], meaning.result, buffer.result(_cut_axis(meaning.source, meaning.axis))
             )
@@ -215,12 +233,26 @@ class Machine:
         place = (buffer.members.index(buffer.rank) - int(step[1]) - behind) % count
         return buffer, (None, buffer.members[place]), int(step[1]) < count - 1
 
+    def pieces_for_peer(self, node: _Node) -> list[Array]:
+        """Of an all-to-all written as messages: the keys of the pieces that go this way, then the pieces."""
+        buffer, placement = self.buffer(node), self.prediction.setup.placement
+        own, peer = placement.coordinates(ints([node.rank.rank, node.partner]))
+        keys = np.array(list(buffer.pieces))
+        keys = keys[(placement.coordinates(keys[:, 1]) == peer)[:, own != peer].all(axis=1)]
+        pieces = [buffer.pieces.pop((source, target)) for source, target in keys.tolist()]
+        moved_bytes = sum(piece.size for piece in pieces) * buffer.bytes_per_element
+        if moved_bytes != node.work.size_bytes:
+            raise ValueError(f"it states {node.work.size_bytes} bytes, but moves {moved_bytes:g}")
+        return [keys, *pieces]
+
     def send(self, node: _Node) -> None:
         rank, meaning, (microbatch, name) = node.rank, node.work.meaning, parse_scope(node.scope)
         if isinstance(meaning, Boundary) and microbatch is not None:
             arrays = [rank.boundaries[microbatch, meaning.layer, meaning.forward]]
         elif isinstance(meaning, Shift) and microbatch is not None:
             arrays = [rank.read(microbatch, rank.layers[name], value, "") for value in meaning.inputs]
+        elif isinstance(meaning, Exchange):
+            arrays = [] if ".ready." in node.name else self.pieces_for_peer(node)
         else:
             buffer, key, _ = self.ring_piece(node, 0)
             arrays = [buffer.pieces[key]] if key else []
@@ -235,11 +267,19 @@ class Machine:
         elif isinstance(meaning, Shift) and microbatch is not None:
             for value, array in zip(meaning.outputs, arrays, strict=True):
                 rank.write(microbatch, rank.layers[name], value, array)
+        elif isinstance(meaning, Exchange):
+            keys = map(tuple, arrays[0].tolist()) if arrays else ()
+            self.buffer(node).pieces.update(zip(keys, arrays[1:], strict=True))
+            self.finish(node)
         else:
             buffer, key, summing = self.ring_piece(node, 1)
             if key:
                 buffer.pieces[key] = arrays[0] + buffer.pieces[key] * summing
             self.finish(node)
+
+
+def _reshard_of(meaning: object) -> object:
+    return meaning.reshard if isinstance(meaning, Exchange) else meaning
 
 
 def _cut_axis(value: Value, axis: str) -> int:

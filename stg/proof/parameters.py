@@ -10,7 +10,8 @@ from stg.parallel.buckets import Bucket, Member
 from stg.parallel.layout import Layout
 from stg.parallel.mesh import Mesh
 from stg.proof.arrays import Array, Dims
-from stg.proof.problem import Adam, Problem, StepResult
+from stg.proof.problem import Problem, StepResult, optimizer_for
+from stg.proof.rearranged import laid_out
 from stg.synth.holdings import Holdings, shard_count, shard_group
 from stg.synth.links import GROUPS, group_size
 from stg.synth.meanings import BucketMove
@@ -32,12 +33,12 @@ def local_part(array: Array, dims: Dims, layout: Layout, mesh: Mesh, rank: int) 
 class Parameters:
     def __init__(self, problem: Problem, holdings: Holdings, blocks: Blocks, rank: int) -> None:
         self.problem, self.setup, self.rank = problem, holdings.setup, rank
-        block_of = {layer.name: layer.block for layer in problem.model.layers}
+        block_of = {layer.name: layer.block for layer in self.setup.model.layers}
         self.places: dict[Parameter, tuple[Bucket, Array]] = {}  # where in its bucket each element is
         self.layouts: dict[Parameter, Layout] = {}
         self.shard_places: dict[Bucket, slice] = {}
-        for bucket in holdings.all_buckets:
-            shards = shard_count(self.setup, bucket.expert)
+        for bucket in (*holdings.all_buckets, holdings.tables):
+            shards = self.shard_count(bucket)
             axes = GROUPS[shard_group(self.setup, bucket.expert)][0] if shards > 1 else ()
             place = self.setup.mesh.offsets(axes).tolist().index(rank - int(self.setup.mesh.origin(axes, ints(rank))))
             each = bucket.elements // shards
@@ -49,17 +50,20 @@ class Parameters:
                 self.layouts[parameter] = blocks[block_of[parameter[0]]].sharded.parameters[parameter[1]].layout
         self.holder = {problem.owner(parameter): parameter for parameter in self.places}
         whole = {bucket: self.packed(bucket, problem.weights) for bucket in self.shard_places}
-        self.optimizers = {bucket: Adam(whole[bucket][place]) for bucket, place in self.shard_places.items()}
+        self.optimizers = {b: optimizer_for(whole[b][place], b.sparse) for b, place in self.shard_places.items()}
         # By bucket, microbatch and pass; a gather that outlives those has None and "".
         self.gathered: dict[tuple[Bucket, int | None, str], Array] = {(b, None, ""): whole[b] for b in whole}
         self.unreduced: dict[Bucket, dict[int, Array]] = defaultdict(dict)  # by microbatch
         self.reduced: dict[Bucket, dict[int | None, Array]] = defaultdict(dict)
 
+    def shard_count(self, bucket: Bucket) -> int:
+        return 1 if bucket.sparse else shard_count(self.setup, bucket.expert)
+
     def packed(self, bucket: Bucket, arrays: Mapping[Parameter, Array]) -> Array:
         """This rank's parts of unsharded arrays, as the bucket holds them."""
         flat = np.zeros(bucket.elements)
         for parameter, _, _ in bucket.members:
-            whole, layout = arrays[self.problem.owner(parameter)], self.layouts[parameter]
+            whole, layout = laid_out(self.setup, self.problem.owner(parameter), arrays), self.layouts[parameter]
             flat[self.places[parameter][1]] = local_part(
                 whole, parameter[1].dims, layout, self.setup.mesh, self.rank
             ).ravel()
@@ -74,7 +78,7 @@ class Parameters:
     def weight(self, parameter: Parameter, microbatch: int, for_pass: str) -> Array:
         held = self.holder[self.problem.owner(parameter)]
         bucket, places = self.places[held]
-        if shard_count(self.setup, bucket.expert) == 1:
+        if self.shard_count(bucket) == 1:
             flat = self.optimizers[bucket].weights
         else:
             keys = [(bucket, microbatch, for_pass), (bucket, microbatch, ""), (bucket, None, "")]
@@ -85,7 +89,7 @@ class Parameters:
         bucket, places = self.places[self.holder[self.problem.owner(parameter)]]
         # Where replicas all have the whole gradient already, one of them puts it into the sum.
         replicas = (axis for axis in GROUPS["edp" if bucket.expert else "dp"][0] if axis not in layout.partial)
-        counted = not any(coordinate(self.setup.mesh, axis, self.rank) for axis in replicas)
+        counted = bucket.sparse or not any(coordinate(self.setup.mesh, axis, self.rank) for axis in replicas)
         self.unreduced[bucket].setdefault(microbatch, np.zeros(bucket.elements))[places] += gradient.ravel() * counted
 
     def take_unreduced(self, bucket: Bucket, microbatch: int | None) -> Array:
@@ -107,7 +111,7 @@ class Parameters:
             self.reduced[move.bucket][microbatch] = array
 
     def alone(self, bucket: Bucket) -> bool:
-        return group_size(self.setup, shard_group(self.setup, bucket.expert)) == 1
+        return bucket.sparse or group_size(self.setup, shard_group(self.setup, bucket.expert)) == 1
 
     def gradient(self, bucket: Bucket) -> Array:
         """This rank's shard of the step's gradient, to change in place."""
@@ -137,13 +141,13 @@ class Parameters:
                 copies += GROUPS[shard_group(self.setup, bucket.expert)][0]
             for member in bucket.members:
                 uncut = set(copies) - set(dict(self.layouts[member.parameter].cuts))
-                first = not any(coordinate(self.setup.mesh, axis, self.rank) for axis in uncut)
+                first = bucket.sparse or not any(coordinate(self.setup.mesh, axis, self.rank) for axis in uncut)
                 if first and member.parameter not in self.problem.model.ties:
                     total += float((self.gradient(bucket)[self.in_shard(member)[1]] ** 2).sum())
         return total
 
-    def update(self, norm: float) -> None:
-        for bucket, optimizer in self.optimizers.items():
+    def update(self, norm: float, sparse: bool) -> None:
+        for bucket, optimizer in (pair for pair in self.optimizers.items() if pair[0].sparse == sparse):
             optimizer.step(self.gradient(bucket), norm)
 
     def pairs(self, expected: StepResult) -> Iterator[tuple[str, Array, Array]]:

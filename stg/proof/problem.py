@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stg.model.graph import BATCH, SEQUENCE, SLOTS, Role
+from stg.model.graph import BATCH, SEQUENCE, SLOTS, Op, Role, Tensor
 from stg.model.model import Model, Parameter
 from stg.proof.arrays import Array
 from stg.synth.setup import Setup
@@ -25,6 +25,10 @@ class Problem:
         return self.model.ties.get(parameter, parameter)
 
     @property
+    def tables(self) -> set[Tensor]:
+        return {op.inputs[1] for op in self.model.bags}
+
+    @property
     def loss_scale(self) -> float:
         """The loss is the mean over the whole batch."""
         return 1 / float(np.prod([self.dims[dim] for dim in self.model.layers[-1].block.output.dims]))
@@ -39,31 +43,53 @@ class StepResult:
 
 
 def make_problem(setup: Setup, seed: int) -> Problem:
-    model, chance, batch = setup.model, np.random.default_rng(seed), setup.request.global_batch
-    dims = setup.dims | {BATCH: batch, SLOTS: batch * setup.dims[SEQUENCE]}
+    """For the model as its spec states it."""
+    model, chance, batch = setup.request.model, np.random.default_rng(seed), setup.request.global_batch
+    dims = {**model.dims, BATCH: batch, SLOTS: batch * setup.dims[SEQUENCE]}
     weights = {
         (layer.name, tensor): chance.normal(0, 0.5, [dims[dim] for dim in tensor.dims])
         for layer in model.layers
         for tensor in layer.block.parameters
         if (layer.name, tensor) not in model.ties
     }
-    # An index picks a row of a table, and a label one of the last dim.
-    bounds = {
-        (layer.name, tensor): dims[op.inputs[1].dims[0] if op.kind == "embedding" else op.inputs[0].dims[-1]]
-        for layer in model.layers
-        for op in layer.block.ops
-        for tensor in op.inputs
-        if tensor.role is Role.DATA
-    }
+
+    def sample(op: Op, tensor: Tensor) -> Array:
+        """An index picks a row of a table, and a label one of the last dim."""
+        shape = [dims[dim] for dim in tensor.dims]
+        if tensor.dtype != "int64":
+            return chance.normal(0, 1, shape)
+        table = op.inputs[1].dims
+        dim = table[op.kind == "embedding_bag"] if op.kind.startswith("embedding") else op.inputs[0].dims[-1]
+        return chance.integers(2 if op.kind == "logistic_loss" else dims[dim], size=shape)
+
+    reads = [(layer, op) for layer in model.layers for op in layer.block.ops]
     data = [
-        {key: chance.integers(bound, size=[dims[dim] for dim in key[1].dims]) for key, bound in bounds.items()}
+        {(layer.name, t): sample(op, t) for layer, op in reads for t in op.inputs if t.role is Role.DATA}
         for _ in range(STEPS)
     ]
     return Problem(model, dims, weights, data)
 
 
-class Adam:
-    """AdamW on one array, after clipping by the norm of all the gradients."""
+def optimizer_for(weights: Array, sparse: bool) -> "Sgd":
+    return Sgd(weights) if sparse else Adam(weights)
+
+
+def _clipped(gradient: Array, norm: float) -> Array:
+    return gradient * min(1.0, CLIP_NORM / (norm + 1e-6))
+
+
+class Sgd:
+    """Plain descent on one array, after clipping by the norm of all the gradients."""
+
+    def __init__(self, weights: Array) -> None:
+        self.weights = weights
+
+    def step(self, gradient: Array, norm: float) -> None:
+        self.weights = self.weights - LEARNING_RATE * _clipped(gradient, norm)
+
+
+class Adam(Sgd):
+    """AdamW in its place."""
 
     def __init__(self, weights: Array) -> None:
         self.weights, self.steps = weights, 0
@@ -71,7 +97,7 @@ class Adam:
 
     def step(self, gradient: Array, norm: float) -> None:
         self.steps += 1
-        gradient = gradient * min(1.0, CLIP_NORM / (norm + 1e-6))
+        gradient = _clipped(gradient, norm)
         self.mean = BETAS[0] * self.mean + (1 - BETAS[0]) * gradient
         self.square = BETAS[1] * self.square + (1 - BETAS[1]) * gradient**2
         mean, square = self.mean / (1 - BETAS[0] ** self.steps), self.square / (1 - BETAS[1] ** self.steps)

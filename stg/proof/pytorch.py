@@ -29,12 +29,14 @@ _CURVES = {
 
 def run_pytorch(problem: Problem) -> list[StepResult]:
     weights = {name: torch.tensor(array, requires_grad=True) for name, array in problem.weights.items()}
-    optimizer = torch.optim.AdamW(
-        weights.values(), constants.LEARNING_RATE, constants.BETAS, constants.EPSILON, constants.WEIGHT_DECAY
-    )
+    dense, tables = ([w for name, w in weights.items() if (name[1] in problem.tables) == sparse] for sparse in (0, 1))
+    rate = constants.LEARNING_RATE
+    optimizers: list[Any] = [torch.optim.AdamW(dense, rate, constants.BETAS, constants.EPSILON, constants.WEIGHT_DECAY)]
+    optimizers += [torch.optim.SGD(tables, rate)] if tables else []
     results = []
     for data in problem.data:
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.zero_grad()
         passing: Any = None
         for layer in problem.model.layers:
             block = layer.block
@@ -47,7 +49,8 @@ def run_pytorch(problem: Problem) -> list[StepResult]:
         passing.mean().backward()
         gradients = {name: tensor.grad.numpy().copy() for name, tensor in weights.items()}
         norm = torch.nn.utils.clip_grad_norm_(weights.values(), constants.CLIP_NORM)
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         updated = {name: tensor.detach().numpy().copy() for name, tensor in weights.items()}
         results.append(StepResult(passing.mean().item(), norm.item(), gradients, updated))
     return results
@@ -96,6 +99,16 @@ def _apply(op: Op, tape: dict[Tensor, Any], sizes: dict[str, int]) -> None:
             result = _attention(op, values, sizes)
         case "embedding":
             result = values[1][values[0]]
+        case "embedding_bag":
+            bags = zip(values[0].flatten(0, -3).unbind(1), values[1], strict=True)
+            result = torch.stack([functional.embedding_bag(*bag, mode="sum") for bag in bags], 1)
+            result = result.unflatten(0, values[0].shape[:-2])
+        case "interact":
+            vectors = [values[0], *values[1].unbind(-2)]
+            pairs = [(one * other).sum(-1, keepdim=True) for n, one in enumerate(vectors) for other in vectors[:n]]
+            result = torch.cat([values[0], *pairs], -1)
+        case "logistic_loss":
+            result = functional.binary_cross_entropy_with_logits(values[0], values[1].double(), reduction="none")
         case "cross_entropy":
             losses = functional.cross_entropy(values[0].flatten(0, -2), values[1].flatten(), reduction="none")
             result = losses.view(values[1].shape)

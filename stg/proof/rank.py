@@ -30,7 +30,7 @@ class Rank:
         self.setup, self.blocks, self.problem, self.rank = prediction.setup, prediction.blocks, problem, rank
         holdings = prediction.holdings[coordinate(self.setup.mesh, "pp", rank)]
         self.parameters = Parameters(problem, holdings, prediction.blocks, rank)
-        layers = problem.model.layers
+        layers = self.setup.model.layers
         self.layers = {layer.name: layer for layer in layers}
         self.previous = {layer.name: before.name for before, layer in pairwise(layers)}
         self.start_step({})
@@ -116,10 +116,16 @@ class Rank:
         # In a ring the keys are those of one rank; otherwise they are all there.
         holder = (coordinate(setup.mesh, "cp", self.rank) + step.keys_from) % setup.strategy.cp
         key_offset = holder * setup.local_size(SEQUENCE, step.layout) if step.context_cuts == 2 else 0
-        return Place(lambda dim: setup.local_size(dim, step.layout), offset, self.problem.loss_scale, key_offset)
+        return Place(
+            lambda dim: setup.local_size(dim, step.layout),
+            offset,
+            self.problem.loss_scale,
+            setup.request.model.dims.__getitem__,
+            key_offset,
+        )
 
     def chore(self, name: object) -> None:
         if name == "norm":
             self.square_sum = self.parameters.square_sum()
-        elif name == "adam":
-            self.parameters.update(math.sqrt(self.square_sum))
+        elif name in ("adam", "sgd"):
+            self.parameters.update(math.sqrt(self.square_sum), sparse=name == "sgd")

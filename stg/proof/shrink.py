@@ -2,12 +2,15 @@
 
 import dataclasses
 import math
+from fractions import Fraction
 from itertools import cycle
 
 from msgspec.structs import replace
 
 from stg.model.graph import BATCH, SEQUENCE, SLOTS
 from stg.model.model import Model, build_model
+from stg.model.ops import KINDS
+from stg.model.rearrange import kv_heads_of
 from stg.parallel.schedules import V_SHAPED
 from stg.synth.job import Job
 from stg.synth.request import Request
@@ -28,11 +31,12 @@ def shrink(setup: Setup) -> Setup:
     microbatches = {"interleaved": 2 * pp, "dualpipev": 2 * pp}.get(strategy.schedule, pp + 1)
     strategy = dataclasses.replace(strategy, micro_batch=min(strategy.micro_batch, 2))
     batch = min(microbatches, setup.microbatches) * strategy.dp * strategy.micro_batch
-    # Room for every token at every expert: the unsharded model drops none, so no rank may either.
-    capacity = model.dims[str(model.sharding.experts)] / model.top_k if model.top_k else None
-    job = replace(job, global_batch=batch, capacity_factor=capacity, stragglers={}, jitter=0.0, track_memory=False)
+    job = replace(job, global_batch=batch, stragglers={}, jitter=0.0, track_memory=False, collectives="tiered")
     framework = replace(request.framework, vocab_multiple=1, bucket_elements=300, bucket_elements_per_rank=1)
-    return make_setup(Request(job, request.sources, model, request.topology, framework), strategy)
+    small = make_setup(Request(job, request.sources, model, request.topology, framework), strategy)
+    # Room for every token at every expert: the unsharded model drops none, so no rank may either.
+    room = Fraction(model.dims[str(model.sharding.experts)], model.top_k) if model.top_k else None
+    return dataclasses.replace(small, room=room)
 
 
 def _smaller_plan(setup: Setup) -> tuple[Job, Strategy]:
@@ -69,7 +73,7 @@ def _fewer_layers(request: Request, stages: int, seq_len: int, keep: bool) -> Mo
 
 def _small_dims(setup: Setup, model: Model, strategy: Strategy) -> dict[str, int]:
     """Even, and unequal where they can be, so that two dims mixed up show as a fault."""
-    sharding, original = model.sharding, setup.model.dims
+    sharding, original = model.sharding, setup.request.model.dims
     dims = dict(model.dims)
     for dim, size in zip(
         (dim for dim in dims if dim not in (BATCH, SEQUENCE, SLOTS)), cycle((6, 4, 2, 4)), strict=False
@@ -82,11 +86,19 @@ def _small_dims(setup: Setup, model: Model, strategy: Strategy) -> dict[str, int
         dims[dim] = strategy.etp * 2
     for heads in {op.inputs[1].dims[2] for op in model.ops if op.kind == "attention"}:
         dims[heads] = math.lcm(dims[heads], heads_cut * (strategy.tp if heads in sharding.tensor else 1))
+    if (pair := kv_heads_of(model)) and original[pair[0]] < setup.strategy.tp:
+        sharers = min(setup.strategy.tp // original[pair[0]], strategy.tp)
+        dims[pair[0]], dims[pair[1]] = strategy.tp // sharers, 2 * sharers
+        for op in (op for op in model.ops if op.kind == "attention"):
+            dims |= {tensor.dims[-1]: math.lcm(sharers, 2) for tensor in op.inputs[:3]}
+    for tables in (op.inputs[1].dims[0] for op in model.bags):
+        whole = original[tables] % setup.strategy.dp == 0
+        dims[tables] = strategy.dp if whole and strategy.dp > 1 else 3 if strategy.dp % 3 else 2
     for op in model.ops:
         if op.window:
             dims[op.window] = 3 if original[op.window] < original[SEQUENCE] else dims[SEQUENCE]
-        elif op.kind == "concat":
-            dims[op.outputs[0].dims[-1]] = sum(dims[tensor.dims[-1]] for tensor in op.inputs)
+        elif width := KINDS[op.kind].width:
+            dims[op.outputs[0].dims[-1]] = width(op, dims.__getitem__)
         elif op.kind == "route":
             dims[op.inputs[0].dims[-1]] = dims[str(sharding.experts)] = math.lcm(strategy.ep, 4)
             dims[op.outputs[0].dims[-1]] = min(original[op.outputs[0].dims[-1]], 2)

@@ -9,13 +9,16 @@ from stg.model.graph import Op, Role, Tensor
 from stg.model.ops import KINDS
 from stg.proof.arrays import Array, Named, Place
 from stg.proof.kernels import KERNELS
-from stg.proof.problem import Adam, Problem, StepResult
+from stg.proof.problem import Problem, StepResult, optimizer_for
 
 
 def run_unsharded(problem: Problem) -> list[StepResult]:
     model = problem.model
-    optimizers = {parameter: Adam(weights) for parameter, weights in problem.weights.items()}
-    place = Place(problem.dims.__getitem__, lambda dim: 0, problem.loss_scale)
+    optimizers = {
+        parameter: optimizer_for(weights, parameter[1] in problem.tables)
+        for parameter, weights in problem.weights.items()
+    }
+    place = Place(problem.dims.__getitem__, lambda dim: 0, problem.loss_scale, problem.dims.__getitem__)
     results = []
     for data in problem.data:
         tapes: list[dict[Tensor, Array]] = []

@@ -12,13 +12,14 @@ from itertools import accumulate
 import numpy as np
 
 from stg.errors import InputError
+from stg.model.rearrange import kv_heads_of
 from stg.parallel.schedules import SPLIT_BACKWARD
 from stg.synth.holdings import holdings_of
 from stg.synth.job import DEGREES
 from stg.synth.legality import expert_degrees, tensor_degrees
 from stg.synth.links import message_work
 from stg.synth.memory import memory_of
-from stg.synth.pieces import Blocks, lower_blocks
+from stg.synth.pieces import Blocks, by_layer, lower_blocks
 from stg.synth.prediction import Prediction
 from stg.synth.request import Request
 from stg.synth.setup import Setup, make_setup
@@ -69,12 +70,13 @@ class _Candidate:
     def first_rank_bytes(self) -> int:
         """The first pipeline rank is usually the fullest, and rules most plans out at a fraction of the cost."""
         setup, blocks = self.prediction.setup, self.prediction.blocks
-        return memory_of(setup, blocks, holdings_of(setup, blocks, 0), 0, quick=True).peak_bytes
+        return memory_of(setup, by_layer(blocks), holdings_of(setup, blocks, 0), 0, quick=True).peak_bytes
 
 
 def _strategies(request: Request) -> Iterator[Strategy]:
     job, layers = request.job, len(request.model.layers)
-    for tp in tensor_degrees(request):
+    heads = kv_heads_of(request.model)
+    for tp in (tp for tp in tensor_degrees(request) if not heads or tp <= request.model.dims[heads[0]]):
         sequence_parallel = request.seq_len % tp == 0 if job.sequence_parallel is None else job.sequence_parallel
         for micro_batch in [job.micro_batch] if job.micro_batch else MICRO_BATCHES:
             for pp in (n for n in divisors(job.gpus // tp) if n <= layers):
@@ -97,9 +99,10 @@ def _candidates(request: Request) -> list[_Candidate]:
         # A layer's cost does not depend on the pipeline, nor on more of the placement than its own groups cover.
         placement, mesh = setup.placement, setup.mesh
         reach = max(mesh.size([axis]) * mesh.stride(axis) for axis in ("tp", "ep") if axis == "tp" or strategy.ep > 1)
+        reach = mesh.ranks if setup.model.bags else reach
         covered = zip(placement.dimensions, placement.strides, strict=True)
         links = tuple(dimension for dimension, stride in covered if stride < reach)
-        key = (strategy.tp, strategy.ep, strategy.micro_batch, setup.plan, reach, links)
+        key = (setup.model, strategy.tp, strategy.ep, strategy.micro_batch, setup.plan, reach, links)
         if key not in lowered:
             lowered[key] = lower_blocks(setup)
         candidates.append(_Candidate(Prediction(setup, lowered[key]), _bound_ns(setup, lowered[key])))
@@ -116,6 +119,8 @@ def _bound_ns(setup: Setup, blocks: Blocks) -> int:
     stage_ns = [sum(block_ns[layer.block] for layer in stage) for stage in setup.stages]
     pp, microbatches = setup.strategy.pp, setup.microbatches
     if setup.strategy.schedule in SPLIT_BACKWARD:
+        # Paired passes hide each other's traffic, so only the kernels are certain to take their time.
+        stage_ns = [sum(blocks[layer.block].compute_ns for layer in stage) for stage in setup.stages]
         return microbatches * max(sum(stage_ns[stage] for stage in setup.stages_of(rank)) for rank in range(pp))
     # A rank runs all its passes, after the first microbatch reaches it and before the last has left it.
     fill_ns = list(accumulate(stage_ns, initial=0))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
@@ -22,6 +22,8 @@ class Holdings:
     replicated: dict[str, list[Member]]
     ties: dict[int, Member]  # by number in `Setup.tied_holders`: weights of which other ranks hold copies
     narrow_elements: int  # of the weights that also have a low-precision copy
+    tables: Bucket  # the embedding bags, which are in none of `buckets`
+    touched_elements: int  # of those, at most, in a step
 
     @cached_property
     def all_buckets(self) -> list[Bucket]:
@@ -65,7 +67,8 @@ def holdings_of(setup: Setup, blocks: Blocks, pipeline_rank: int) -> Holdings:
     buckets: dict[int, list[Bucket]] = {}
     replicated: dict[str, list[Member]] = defaultdict(list)
     own_ties: dict[Parameter, Member] = {}
-    narrow_elements = 0
+    tables: list[Member] = []
+    narrow_elements = touched_elements = 0
     for stage in setup.stages_of(pipeline_rank):
         members: tuple[list[Member], list[Member]] = ([], [])
         for layer in reversed(setup.stages[stage]):
@@ -75,7 +78,8 @@ def holdings_of(setup: Setup, blocks: Blocks, pipeline_rank: int) -> Holdings:
                 if layer.name in tied and not is_shared and parameter in setup.model.ties:
                     continue  # it uses a copy that is on this rank already
                 member = Member(parameter, held.elements, is_shared)
-                members[held.expert].append(member)
+                (tables if held.looked_up else members[held.expert]).append(member)
+                touched_elements += min(held.elements, held.looked_up * setup.microbatches)
                 narrow_elements += held.elements * held.narrow
                 if held.unreduced_over:
                     replicated[held.unreduced_over].append(member)
@@ -89,7 +93,8 @@ def holdings_of(setup: Setup, blocks: Blocks, pipeline_rank: int) -> Holdings:
         for number, holders in enumerate(setup.tied_holders.values())
         if len(holders) > 1 and pipeline_rank in holders
     }
-    return Holdings(setup, buckets, replicated, ties, narrow_elements)
+    bags = replace(unit_bucket(tables, 1, expert=False), sparse=True)
+    return Holdings(setup, buckets, replicated, ties, narrow_elements, bags, touched_elements)
 
 
 def _buckets(setup: Setup, stage: int, members: list[Member], expert: bool) -> Iterator[Bucket]:

@@ -16,6 +16,7 @@ Degree = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
 Amount = Annotated[int, Meta(ge=1, le=2**30)]
 ContextMode = Literal["ring", "all-gather", "all-to-all"]
 Capacity = Annotated[float, Meta(gt=0, le=1024)]
+Skew = Annotated[float, Meta(ge=0, le=10)]
 Slowdown = Annotated[float, Meta(ge=1, le=1000)]
 Jitter = Annotated[float, Meta(ge=0, le=0.9, extra={"unit": "share"})]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -46,6 +47,7 @@ class Job(Struct, frozen=True, kw_only=True):
     ep: Annotated[Degree | None, _help("Expert-parallel degree, carved out of the same GPUs.")] = None
     etp: Annotated[Degree | None, _help("Tensor-parallel degree of the experts.")] = None
     capacity_factor: Annotated[Capacity | None, _help("Pad each expert to this many times its even share.")] = None
+    routing_skew: Annotated[Skew, _help("The n-th most popular expert gets tokens in proportion to 1/n^skew.")] = 0.0
     dp: Annotated[Degree | None, _help("Data-parallel degree. By default the GPUs that are left.")] = None
     rank_order: Annotated[str, _help("The mesh axes, fastest first.")] = "tp-cp-ep-dp-pp"
     stage_layers: Annotated[str | None, _help("The layers of each pipeline stage, as 26,28,26.")] = None
@@ -76,5 +78,5 @@ class Job(Struct, frozen=True, kw_only=True):
         dict[str, Slowdown], _help("Slow the kernels of a rank (2=1.5) or of a range (8-15=1.2). May be repeated.")
     ] = {}
     jitter: Annotated[Jitter, _help("Vary each kernel on each rank by up to this share, either way.")] = 0.0
-    seed: Annotated[Seed, _help("Of the jitter.")] = 0
+    seed: Annotated[Seed, _help("Of the jitter and the routing skew.")] = 0
     track_memory: Annotated[bool, _help("Name each node's tensors, and turn on ASTRA-sim's memory tracker.")] = False

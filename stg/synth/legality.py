@@ -5,6 +5,7 @@ import math
 from stg.errors import InputError, listing, unknown
 from stg.model.model import Model
 from stg.model.ops import KINDS
+from stg.model.rearrange import kv_heads_of, rearranged
 from stg.parallel.schedules import SPLIT_BACKWARD, V_SHAPED
 from stg.synth.request import Request
 from stg.synth.strategy import Strategy
@@ -20,7 +21,7 @@ def check_strategy(request: Request, strategy: Strategy) -> None:
     _check_experts(request, strategy)
     _check_batch(request, strategy)
     _check_pipeline(request, strategy)
-    _check_selective(request)
+    _check_selective(request, strategy)
     if request.job.track_memory and request.job.zero >= 2:
         raise InputError("--track-memory cannot follow the shards of ZeRO 2 or 3. Use --zero 0 or 1, or stg estimate.")
 
@@ -30,19 +31,31 @@ def _cut_dims(model: Model) -> list[str]:
     return [dim for dim in model.sharding.tensor if dim in used and dim != model.sharding.vocabulary]
 
 
+def _undivided(model: Model, tp: int) -> list[str]:
+    """The dims that tp cannot cut. Ranks may share a KV head, if each gets whole query heads of it."""
+    undivided = [dim for dim in _cut_dims(model) if model.dims[dim] % tp]
+    if (heads := kv_heads_of(model)) and heads[0] in undivided:
+        kv_heads, group = (model.dims[dim] for dim in heads)
+        if tp % kv_heads == 0 and kv_heads * group % tp == 0:
+            undivided.remove(heads[0])
+    return undivided
+
+
 def tensor_degrees(request: Request) -> list[int]:
-    """Those that divide both the GPUs and every dim that they cut."""
+    """Those that divide the GPUs, and can cut every dim that asks for it."""
     model = request.model
-    if not model.sharding.tensor:
+    if not model.sharding.tensor or model.bags:
         return [1]
-    return divisors(math.gcd(request.job.gpus, *(model.dims[dim] for dim in _cut_dims(model))))
+    return [tp for tp in divisors(request.job.gpus) if not _undivided(model, tp)]
 
 
 def _check_tensor_parallel(request: Request, strategy: Strategy) -> None:
     model, tp = request.model, strategy.tp
     if tp > 1 and not model.sharding.tensor:
         raise InputError(f"--tp {tp} has nothing to cut: {model.spec.name} lists no dim under sharding.tensor")
-    if undivided := [dim for dim in _cut_dims(model) if model.dims[dim] % tp]:
+    if model.bags and tp * strategy.cp > 1:
+        raise InputError(f"the embedding bags of {model.spec.name} are spread over dp, so leave out --tp and --cp")
+    if undivided := _undivided(model, tp):
         sizes = listing((f"{model.dim_formulas[dim].text} ({model.dims[dim]})" for dim in undivided), "or")
         raise InputError(
             f"--tp {tp} does not divide {sizes} of {model.spec.name}. "
@@ -146,7 +159,7 @@ def _check_context_parallel(request: Request, strategy: Strategy) -> None:
         )
     for op in (op for op in model.ops if op.kind == "attention"):
         heads = op.inputs[1].dims[2]
-        local = model.dims[heads] // (strategy.tp if heads in model.sharding.tensor else 1)
+        local = max(model.dims[heads] // (strategy.tp if heads in model.sharding.tensor else 1), 1)
         if mode == "all-to-all" and (local % cp or len(op.inputs[1].dims) < 4):
             raise InputError(
                 f"--cp-mode all-to-all needs --cp {cp} to divide the {local} KV heads of a tensor-parallel rank. "
@@ -166,9 +179,17 @@ def expert_degrees(request: Request, pp: int, etp: int = 1) -> list[int]:
 def _check_experts(request: Request, strategy: Strategy) -> None:
     model, ep, etp = request.model, strategy.ep, strategy.etp
     if not model.top_k:
-        if ep * etp > 1 or request.job.capacity_factor:
-            raise InputError(f"{model.spec.name} has no experts, so leave out --ep, --etp and --capacity-factor")
+        if ep * etp > 1 or request.job.capacity_factor or request.job.routing_skew:
+            raise InputError(
+                f"{model.spec.name} has no experts, so leave out --ep, --etp, --capacity-factor and --routing-skew"
+            )
         return
+    if request.job.routing_skew and request.job.capacity_factor:
+        raise InputError(
+            "--capacity-factor pads every expert to one size, which undoes --routing-skew. Give one of them."
+        )
+    if request.job.routing_skew and request.job.track_memory:
+        raise InputError("--track-memory cannot follow a skewed exchange. Leave out one, or use stg estimate.")
     stage_ranks = request.job.gpus // strategy.pp
     widths = [model.dims[dim] for dim in model.sharding.expert_tensor] or [1]
     if etp not in (workable := divisors(math.gcd(stage_ranks, *widths))):
@@ -188,9 +209,9 @@ def selected_steps(request: Request) -> frozenset[str]:
     return frozenset(filter(None, (name.strip() for name in request.framework.selective.split(","))))
 
 
-def _check_selective(request: Request) -> None:
+def _check_selective(request: Request, strategy: Strategy) -> None:
+    steps = [op.step for op in rearranged(request.model, strategy.tp, strategy.dp).ops]
     if request.job.recompute == "selective":
-        steps = [op.step for op in request.model.ops]
         known = dict.fromkeys([*(kind.op_class for kind in KINDS.values()), *steps])
         for name in sorted(selected_steps(request) - known.keys()):
             raise InputError(f"framework.selective: {unknown('op class or step', name, known)}")

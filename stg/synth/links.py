@@ -29,7 +29,8 @@ GROUPS = {
 }
 # Later group slots are those of tied weights, one for each.
 _FIRST_TIE_SLOT = len(GROUPS)
-# Peer slots 0 and 1 are the next and the previous rank of the context-parallel ring; pipeline ranks follow.
+# Peer slots 0 and 1 are the next and the previous rank of the context-parallel ring; pipeline ranks follow,
+# and then the members of the expert-parallel group.
 _FIRST_PIPELINE_SLOT = 2
 
 
@@ -44,7 +45,7 @@ def _group_span(setup: Setup, group: str) -> Span:
 
 
 @lru_cache(maxsize=4096)
-def _pair_span(placement: Placement, one: int, other: int) -> Span:
+def pair_span(placement: Placement, one: int, other: int) -> Span:
     return span_of(placement, ints([one, other]))
 
 
@@ -72,7 +73,7 @@ def message_work(
     name = f"{what}.{kind.name.lower()}"
     work = Work(name, kind, name, size_bytes, slot=_FIRST_PIPELINE_SLOT + other)
     stride = setup.mesh.stride("pp")
-    pair = _pair_span(setup.placement, pipeline_rank * stride, other * stride)
+    pair = pair_span(setup.placement, pipeline_rank * stride, other * stride)
     return work, message_ns(setup.placement, pair, size_bytes)
 
 
@@ -83,17 +84,28 @@ def shift_work(setup: Setup, name: str, direction: int, kind: Kind, size_bytes: 
     return work, message_ns(setup.placement, _group_span(setup, "cp"), size_bytes)
 
 
-def bind(setup: Setup, template: Template, pipeline_rank: int, table: GroupTable) -> list[Cohort]:
-    """Fill a template's slots for all the ranks of one pipeline rank."""
+def expert_peer_slot(setup: Setup, position: int) -> int:
+    return _FIRST_PIPELINE_SLOT + setup.strategy.pp + position
+
+
+def bind(
+    setup: Setup, template: Template, pipeline_rank: int, table: GroupTable, expert_position: int | None = None
+) -> list[Cohort]:
+    """Fill a template's slots for all the ranks of one pipeline rank, or for those at one position along ep."""
     mesh = setup.mesh
     stride = mesh.stride("pp")
     ranks = mesh.offsets(("tp", "cp", "dp")) + pipeline_rank * stride
+    if expert_position is not None:
+        ranks = ranks[mesh.coordinate("ep", ranks) == expert_position]
     groups: dict[int, Ints] = {}
     peers: dict[int, Ints] = {}
     for kind, slot in sorted({(work.kind, work.slot) for work in template.works if work.slot >= 0}):
         if kind is not Kind.COLLECTIVE and slot < _FIRST_PIPELINE_SLOT:
             place = mesh.coordinate("cp", ranks)
             peers[slot] = ranks + ((place + (-1 if slot else 1)) % setup.strategy.cp - place) * mesh.stride("cp")
+            continue
+        if kind is not Kind.COLLECTIVE and slot >= expert_peer_slot(setup, 0):
+            peers[slot] = mesh.origin(["ep"], ranks) + (slot - expert_peer_slot(setup, 0)) * mesh.stride("ep")
             continue
         if kind is not Kind.COLLECTIVE:
             peers[slot] = ranks + (slot - _FIRST_PIPELINE_SLOT - pipeline_rank) * stride

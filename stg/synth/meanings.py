@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stg.parallel.buckets import Bucket, Member
+from stg.parallel.steps import Reshard
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,14 @@ class Boundary:
 
     layer: str
     forward: bool
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """An uneven all-to-all of tokens. `loads` has, for each position along ep, what its experts get from a rank."""
+
+    reshard: Reshard
+    loads: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -33,4 +42,4 @@ class SharedGradients:
     members: tuple[Member, ...]
 
 
-Chore = Literal["zero", "norm", "norm total", "adam"]
+Chore = Literal["zero", "norm", "norm total", "adam", "sgd"]

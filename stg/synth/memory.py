@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stg.parallel.schedules import PassKind, schedule
 from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes
-from stg.synth.pieces import Blocks, Footprint
+from stg.synth.pieces import Footprint, LoweredLayers
 from stg.synth.setup import Setup
 from stg.units import ELEMENT_BYTES, bytes_of
 
@@ -22,15 +22,15 @@ class Memory:
         return self.weights_bytes + self.gradients_bytes + self.optimizer_bytes + self.activations_bytes
 
 
-def _pass_footprint(setup: Setup, blocks: Blocks, stage: int, kind: PassKind) -> Footprint:
+def _pass_footprint(setup: Setup, lowered: LoweredLayers, stage: int, kind: PassKind) -> Footprint:
     """From the arrival of its input to the departure of its output."""
     layers = setup.stages[stage]
-    before = blocks[setup.stages[stage - 1][-1].block].output_bytes if stage else 0
-    after = blocks[layers[-1].block].output_bytes
+    before = lowered(setup.stages[stage - 1][-1]).output_bytes if stage else 0
+    after = lowered(layers[-1]).output_bytes
     received, sent = {"forward": (before, after), "weights": (0, 0)}.get(kind, (after, before))
     footprint = Footprint(received, received)
     for layer in layers if kind == "forward" else reversed(layers):
-        footprint = footprint.then(blocks[layer.block].pieces[kind].footprint)
+        footprint = footprint.then(lowered(layer).pieces[kind].footprint)
     return footprint.then(Footprint(0, -sent))
 
 
@@ -45,20 +45,22 @@ def _telling_microbatches(setup: Setup, quick: bool) -> int:
     return min(setup.microbatches, rounds * setup.strategy.pp)
 
 
-def _activations_bytes(setup: Setup, blocks: Blocks, pipeline_rank: int, microbatches: int) -> int:
+def _activations_bytes(setup: Setup, lowered: LoweredLayers, pipeline_rank: int, microbatches: int) -> int:
     strategy = setup.strategy
     footprints: dict[tuple[int, PassKind], Footprint] = {}
     level = peak = 0
     for stage, _, kind in schedule(strategy.schedule, pipeline_rank, strategy.pp, strategy.vpp, microbatches):
         if (stage, kind) not in footprints:
-            footprints[stage, kind] = _pass_footprint(setup, blocks, stage, kind)
+            footprints[stage, kind] = _pass_footprint(setup, lowered, stage, kind)
         footprint = footprints[stage, kind]
         peak = max(peak, level + footprint.peak_bytes)
         level += footprint.net_bytes
     return peak
 
 
-def memory_of(setup: Setup, blocks: Blocks, holdings: Holdings, pipeline_rank: int, quick: bool = False) -> Memory:
+def memory_of(
+    setup: Setup, lowered: LoweredLayers, holdings: Holdings, pipeline_rank: int, quick: bool = False
+) -> Memory:
     """`quick` gives a lower bound, from the first microbatches alone."""
     job = setup.request.job
     weights = gradients = holdings.elements
@@ -74,8 +76,8 @@ def memory_of(setup: Setup, blocks: Blocks, holdings: Holdings, pipeline_rank: i
             weights = sum(largest)  # the unit that runs, and the one that is prefetched
     narrow_bytes = bytes_of(holdings.narrow_elements * weights // max(holdings.elements, 1), job.dtype)
     return Memory(
-        weights * setup.element_bytes + narrow_bytes,
-        gradients * ELEMENT_BYTES[setup.gradient_dtype],
+        weights * setup.element_bytes + narrow_bytes + holdings.tables.elements * ELEMENT_BYTES["fp32"],
+        (gradients + holdings.touched_elements) * ELEMENT_BYTES[setup.gradient_dtype],
         holdings.updated_elements * (optimizer_state_bytes(setup) - offloaded_bytes(setup)),
-        _activations_bytes(setup, blocks, pipeline_rank, _telling_microbatches(setup, quick)),
+        _activations_bytes(setup, lowered, pipeline_rank, _telling_microbatches(setup, quick)),
     )

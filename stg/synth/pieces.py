@@ -1,6 +1,6 @@
 """Each distinct block as small templates, one for each kind of pass, with their time and memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,13 +10,13 @@ import numpy as np
 from stg.errors import InputError
 from stg.hardware.kernel_cost import kernel_ns
 from stg.model.graph import Block, Role, Tensor
-from stg.model.model import Model
+from stg.model.model import Layer, Model
 from stg.model.ops import KINDS
 from stg.model.recompute import Recompute, with_recompute
 from stg.parallel.layout import Plan
 from stg.parallel.schedules import SPLIT_BACKWARD, PassKind
 from stg.parallel.shard import shard_block
-from stg.parallel.steps import Reshard, ShardedBlock, Shift, Value
+from stg.parallel.steps import Compute, Reshard, ShardedBlock, Shift, Value
 from stg.synth.kernels import Kernel, Launch, launches, split_backward
 from stg.synth.legality import selected_steps
 from stg.synth.links import collective_work, shift_work
@@ -54,6 +54,7 @@ class HeldParameter(NamedTuple):
     expert: bool
     narrow: bool
     unreduced_over: str | None  # tp or etp, if that group has yet to sum its gradient
+    looked_up: int  # of an embedding bag: the elements that one microbatch reads
 
 
 @dataclass(frozen=True)
@@ -64,17 +65,27 @@ class LoweredBlock:
     output_bytes: int
     parameters: list[HeldParameter]
 
+    @property
+    def compute_ns(self) -> int:
+        return self.pieces["forward"].compute_ns + self.pieces["backward"].compute_ns
+
 
 Blocks = dict[Block, LoweredBlock]
+# Layers of one block differ only under skewed routing.
+LoweredLayers = Callable[[Layer], LoweredBlock]
+
+
+def by_layer(blocks: Blocks) -> LoweredLayers:
+    return lambda layer: blocks[layer.block]
 
 
 def lower_blocks(setup: Setup) -> Blocks:
-    repeated = {layer.block for layer in setup.model.layers if layer.repeated}
-    return {block: _lowered(setup, block, block in repeated) for block in setup.model.backward}
+    return {block: lower_block(setup, block) for block in setup.model.backward}
 
 
-def _lowered(setup: Setup, block: Block, repeated: bool) -> LoweredBlock:
+def lower_block(setup: Setup, block: Block) -> LoweredBlock:
     request = setup.request
+    repeated = any(layer.repeated and layer.block is block for layer in setup.model.layers)
     recompute = (request.job.recompute if repeated else "none", selected_steps(request))
     sharded, forward, backward = _sharded(setup.model, block, setup.plan, recompute, request.framework.fuse_projections)
     widths = Widths(setup, sharded, repeated)
@@ -90,6 +101,8 @@ def _lowered(setup: Setup, block: Block, repeated: bool) -> LoweredBlock:
         kind: _piece(widths, own, _footprint(widths, own, result, later))
         for kind, (own, result, later) in passes.items()
     }
+    bags = (step for step in sharded.forward.steps if isinstance(step, Compute) and step.op.kind == "embedding_bag")
+    looked_up = {step.op.inputs[1]: setup.flops(step) for step in bags}
     parameters = [
         HeldParameter(
             tensor,
@@ -97,6 +110,7 @@ def _lowered(setup: Setup, block: Block, repeated: bool) -> LoweredBlock:
             setup.plan.is_expert(tensor.dims),
             value in widths.narrow,
             next(iter({"tp", "etp"} & sharded.gradients[tensor].layout.partial), None),
+            looked_up.get(tensor, 0),
         )
         for tensor, value in sharded.parameters.items()
     ]
@@ -124,9 +138,8 @@ def _moved_bytes(widths: Widths, kernel: Kernel) -> int:
     sizes |= {value: widths.bytes(value) for value in kernel.outputs}
     if KINDS[kernel.parts[0].op.kind].op_class == "embedding":
         # Only the rows that are looked up are touched.
-        rows = next(value for value in sizes if not value.tensor.is_weight and value.tensor.role is not Role.DATA)
         table = next(value for value in sizes if value.tensor.is_weight)
-        sizes[table] = bytes_of(widths.setup.local_elements(rows.tensor.dims, rows.layout), widths.dtype(table))
+        sizes[table] = bytes_of(widths.setup.flops(kernel.parts[0]), widths.dtype(table))
     # A parameter's gradient is added to that of the microbatches before, so it is read as well as written.
     return sum(size * (2 if value.tensor.role is Role.PARAMETER_GRADIENT else 1) for value, size in sizes.items())
 

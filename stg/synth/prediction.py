@@ -9,8 +9,9 @@ from stg.sim.engine import run_trace
 from stg.sim.stream_rules import StreamRules
 from stg.synth.holdings import Holdings, holdings_of
 from stg.synth.memory import Memory, memory_of
-from stg.synth.pieces import Blocks, lower_blocks
+from stg.synth.pieces import Blocks, by_layer, lower_blocks
 from stg.synth.setup import Setup
+from stg.synth.skew import Skew
 from stg.synth.step import PASS_CLASS, step_trace
 from stg.synth.stragglers import with_stragglers
 from stg.trace.trace import Trace
@@ -25,7 +26,7 @@ class StepTime:
     pipeline_ns: int  # the bubble, and messages in flight
     data_parallel_ns: int  # after the last backward pass: reductions and gathers
     optimizer_ns: int
-    stragglers_ns: int = 0  # what slow ranks and jitter add to all of the above
+    stragglers_ns: int = 0  # what slow ranks, jitter and skewed routing add to all of the above
 
     @property
     def total_ns(self) -> int:
@@ -45,7 +46,16 @@ class Prediction:
 
     @cached_property
     def memories(self) -> list[Memory]:
-        return [memory_of(self.setup, self.blocks, held, rank) for rank, held in enumerate(self.holdings)]
+        views = self.skew.views if self.skew else [by_layer(self.blocks)]
+        return [memory_of(self.setup, view, held, rank) for rank, held in enumerate(self.holdings) for view in views]
+
+    @cached_property
+    def skew(self) -> Skew | None:
+        return (
+            Skew(self.setup, self.blocks)
+            if self.setup.request.job.routing_skew and self.setup.strategy.ep > 1
+            else None
+        )
 
     @property
     def memory(self) -> Memory:
@@ -58,16 +68,20 @@ class Prediction:
 
     def fits_within(self, budget_bytes: float) -> bool:
         """Stops at the first rank that does not."""
-        memories = (memory_of(self.setup, self.blocks, held, rank) for rank, held in enumerate(self.holdings))
+        memories = (memory_of(self.setup, by_layer(self.blocks), held, rank) for rank, held in enumerate(self.holdings))
         return all(memory.peak_bytes <= budget_bytes for memory in memories)
 
     def trace(self) -> Trace:
-        return with_stragglers(step_trace(self.setup, self.blocks, self.holdings), self.setup.request.job)
+        return self._trace
+
+    @cached_property
+    def _trace(self) -> Trace:
+        return with_stragglers(step_trace(self.setup, self.blocks, self.holdings, self.skew), self.setup.request.job)
 
     @cached_property
     def time(self) -> StepTime:
         job = self.setup.request.job
-        if not (job.stragglers or job.jitter):
+        if not (job.stragglers or job.jitter or self.skew):
             return self.even_time
         # Ranks of unequal speed wait for each other inside the layers, which an outline cannot show.
         return replace(
@@ -90,9 +104,7 @@ class Prediction:
             last_pass_ends.append(int(timeline.finish_ns[passes].max()))
         rank = int(np.argmax(busy))
         lowered = [self.blocks[layer.block] for stage in setup.stages_of(rank) for layer in setup.stages[stage]]
-        compute_ns = setup.microbatches * sum(
-            b.pieces["forward"].compute_ns + b.pieces["backward"].compute_ns for b in lowered
-        )
+        compute_ns = setup.microbatches * sum(block.compute_ns for block in lowered)
         zeroing_ns, updating_ns = int(optimizer[rank][:1].sum()), int(optimizer[rank][1:].sum())
         tail_ns = run.time_ns - max(last_pass_ends)
         updating_ns = min(updating_ns, tail_ns)  # an early stage's update can run while the pipeline drains

@@ -55,7 +55,7 @@ class Request:
 
     @property
     def global_batch(self) -> int:
-        return self.job.global_batch or 2 * self.job.gpus
+        return self.job.global_batch or (self.model.spec.batch_per_gpu or 2) * self.job.gpus
 
     @property
     def seq_len(self) -> int:
@@ -102,6 +102,8 @@ def read_request(options: Mapping[str, Any], config: Path | None = None) -> Requ
     framework = with_changes(sources.framework, changes["framework"], "framework")
     # Names, not paths: a manifest must not depend on the machine that wrote it.
     changed = {str(key): _set_value(value) for key, value in sorted(job.set.items())}
+    if spec.batch_per_gpu and job.micro_batch is None:
+        job = replace(job, micro_batch=max(job.global_batch // job.gpus, 1) if job.global_batch else spec.batch_per_gpu)
     job = replace(job, stragglers=checked_stragglers(job.stragglers, job.gpus))
     job = replace(job, model=spec.name, topology=topology.name, framework=framework.name, set=changed)
     return Request(job, sources, model, topology, framework)

@@ -13,6 +13,7 @@ from stg.hardware.placement import Placement, place
 from stg.inputs.checked import to_document
 from stg.model.graph import BATCH, SEQUENCE, SLOTS
 from stg.model.model import Layer, Model, Parameter
+from stg.model.rearrange import rearranged
 from stg.parallel.layout import Layout, Plan, make_wishes
 from stg.parallel.mesh import Mesh
 from stg.parallel.schedules import rank_of_stage
@@ -30,10 +31,13 @@ class Setup:
     strategy: Strategy
     mesh: Mesh
     placement: Placement
+    room: Fraction | None = None  # each expert's slots as a multiple of its even share, if not the job's
+    load: int | None = None  # under skewed routing, what this rank's experts get in place of `even_load`
 
-    @property
+    @cached_property
     def model(self) -> Model:
-        return self.request.model
+        """With its weights as this strategy lays them out. The request's is the one to count parameters in."""
+        return rearranged(self.request.model, self.strategy.tp, self.strategy.dp)
 
     @property
     def microbatches(self) -> int:
@@ -67,7 +71,7 @@ class Setup:
     @cached_property
     def plan(self) -> Plan:
         strategy, job, sharding = self.strategy, self.request.job, self.model.sharding
-        dense, experts = make_wishes(sharding, self.mesh, strategy.sequence_parallel)
+        dense, experts = make_wishes(self.model, self.mesh, strategy.sequence_parallel)
         gathers_counts = strategy.ep * strategy.etp > 1 and job.capacity_factor is None
         framework = self.request.framework
         regathered = frozenset({"tp", "cp"} if framework.regather_inputs else {"cp"})
@@ -86,11 +90,21 @@ class Setup:
             routed = Fraction(
                 dims[BATCH] * dims[SEQUENCE] * self.model.top_k, ranks * dims[str(self.model.sharding.experts)]
             )
-            dims[SLOTS] = ranks * math.ceil(routed * Fraction(str(self.request.job.capacity_factor or 1)))
+            dims[SLOTS] = ranks * math.ceil(
+                routed * (self.room or Fraction(str(self.request.job.capacity_factor or 1)))
+            )
         return dims
 
+    @property
+    def even_load(self) -> int:
+        """The tokens that each rank sends to each expert in a microbatch."""
+        return self.dims[SLOTS] * self.strategy.pp // self.mesh.ranks
+
     def local_size(self, dim: str, layout: Layout) -> int:
-        return self.dims[dim] // self.mesh.size(layout.axes_of(dim))
+        size = self.dims[dim] // self.mesh.size(layout.axes_of(dim))
+        if self.load and dim == SLOTS and ("ep", self.plan.expert_dim) in layout.cuts:
+            return size // self.even_load * self.load
+        return size
 
     def local_elements(self, dims: Collection[str], layout: Layout) -> int:
         return math.prod(self.local_size(dim, layout) for dim in dims)

@@ -10,9 +10,11 @@ from stg.synth.data_parallel import DataParallel
 from stg.synth.holdings import Holdings
 from stg.synth.links import bind, message_work
 from stg.synth.meanings import Boundary
-from stg.synth.pieces import COMPUTE_STREAM, Blocks
+from stg.synth.pairing import named_for, paired, pairing_order
+from stg.synth.pieces import COMPUTE_STREAM, Blocks, LoweredLayers, by_layer
 from stg.synth.program import Program
 from stg.synth.setup import Setup
+from stg.synth.skew import Skew
 from stg.synth.tensor_names import TensorNames, boundary_name
 from stg.synth.update import Update
 from stg.trace.builder import TemplateBuilder
@@ -23,7 +25,9 @@ MAX_DISTINCT_NODES = 20_000_000
 PASS_CLASS = "pass"
 
 
-def step_trace(setup: Setup, blocks: Blocks, holdings: Sequence[Holdings], outline: bool = False) -> Trace:
+def step_trace(
+    setup: Setup, blocks: Blocks, holdings: Sequence[Holdings], skew: Skew | None = None, outline: bool = False
+) -> Trace:
     """The logical trace: whole groups, direct messages, and a real GPU's streams.
 
     In an `outline`, each run of layers is one node of the same duration. It takes the same time to the
@@ -32,27 +36,47 @@ def step_trace(setup: Setup, blocks: Blocks, holdings: Sequence[Holdings], outli
     if not outline:
         pieces = (blocks[layer.block].pieces[kind] for layer in setup.model.layers for kind in ("forward", "backward"))
         nodes = setup.microbatches * sum(len(piece.template) for piece in pieces)
+        nodes = skew.distinct_nodes(nodes) if skew else nodes
         if nodes > MAX_DISTINCT_NODES:
             raise InputError(
-                f"one replica of this job has {nodes:,} nodes; the limit is {MAX_DISTINCT_NODES:,}. "
+                f"the distinct ranks of this job have {nodes:,} nodes; the limit is {MAX_DISTINCT_NODES:,}. "
                 f"Use a global batch that gives fewer than its {setup.microbatches:,} microbatches."
             )
     table = GroupTable()
     cohorts = []
     for rank, held in enumerate(holdings):
-        cohorts += bind(setup, _RankStep(setup, blocks, held, rank, outline).template(), rank, table)
+        if skew is None:
+            cohorts += bind(setup, _RankStep(setup, blocks, held, rank, outline).template(), rank, table)
+            continue
+        for position, view in enumerate(skew.views):
+            template = _RankStep(setup, blocks, held, rank, outline, view).template()
+            cohorts += bind(setup, skew.as_messages(template, position), rank, table, position)
     return Trace(tuple(cohorts), table.groups())
 
 
+def _outlined(name: str, duration_ns: int) -> Template:
+    return single(Work(name, Kind.COMPUTE, COMPUTE_STREAM, 0, op_class=PASS_CLASS), duration_ns)
+
+
 class _RankStep:
-    def __init__(self, setup: Setup, blocks: Blocks, holdings: Holdings, rank: int, outline: bool) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        blocks: Blocks,
+        holdings: Holdings,
+        rank: int,
+        outline: bool,
+        skewed: LoweredLayers | None = None,
+    ) -> None:
         self.setup, self.blocks, self.rank, self.outline = setup, blocks, rank, outline
+        self.lowered = skewed or by_layer(blocks)
         self.program = Program()
         tracked = setup.request.job.track_memory and not outline
         self.tensors = TensorNames(setup, blocks, holdings) if tracked else None
         self.data_parallel = DataParallel(setup, holdings, self.program)
         self.update = Update(setup, holdings, self.program, self.tensors.resident if self.tensors else ())
         self.parts: dict[object, Template] = {}
+        self.pairs: dict[tuple[int, ...], Template] = {}
 
     def template(self) -> Template:
         setup, strategy = self.setup, self.setup.strategy
@@ -60,6 +84,9 @@ class _RankStep:
         for turn in turns(strategy.schedule, self.rank, strategy.pp, strategy.vpp, setup.microbatches):
             for scheduled in turn:
                 self.message(Kind.RECV, scheduled)
+            if len(turn) == 2 and strategy.ep > 1:
+                self.run_pair(turn)
+                continue
             for scheduled in turn:
                 self.run_pass(scheduled, then_send=turn if scheduled is turn[-1] else ())
         self.data_parallel.reduce_the_rest()
@@ -71,7 +98,7 @@ class _RankStep:
 
     def run_pass(self, scheduled: Pass, then_send: Turn) -> None:
         stage, _, kind = scheduled
-        layers = self.setup.stages[stage][:: 1 if kind == "forward" else -1]
+        layers = self.layers_of(scheduled)
         runs = self.data_parallel.runs(scheduled, layers)
         for start, end in runs:
             self.data_parallel.before(scheduled, layers, start)
@@ -84,15 +111,36 @@ class _RankStep:
                 self.message(Kind.SEND, sender)
             self.data_parallel.after(scheduled, layers[end - 1])
 
+    def run_pair(self, turn: Turn) -> None:
+        """DualPipe's forward and backward pass at once, so that the kernels of each hide the other's all-to-alls."""
+        key = tuple(scheduled.stage for scheduled in turn)
+        if key not in self.pairs:
+            # The order comes from even routing, since all members of a group must keep to the same one.
+            even, own = (
+                [self.in_full(self.layers_of(one), one.kind, lowered) for one in turn]
+                for lowered in (by_layer(self.blocks), self.lowered)
+            )
+            order, elapsed_ns = pairing_order(*even)
+            self.pairs[key] = _outlined("pair", elapsed_ns) if self.outline else paired(own[0], own[1], order)
+        self.program.then(named_for(self.pairs[key], [f"mb{scheduled.microbatch}." for scheduled in turn]))
+        for scheduled in turn:
+            self.message(Kind.SEND, scheduled)
+        for layer in self.layers_of(turn[1]):
+            self.data_parallel.after(turn[1], layer)
+
+    def layers_of(self, scheduled: Pass) -> tuple[Layer, ...]:
+        return self.setup.stages[scheduled.stage][:: 1 if scheduled.kind == "forward" else -1]
+
     def joined(self, layers: Sequence[Layer], kind: PassKind) -> Template:
-        pieces = [self.blocks[layer.block].pieces[kind] for layer in layers]
         if self.outline:
-            work = Work(kind, Kind.COMPUTE, COMPUTE_STREAM, 0, op_class=PASS_CLASS)
-            return single(work, sum(piece.elapsed_ns for piece in pieces))
+            return _outlined(kind, sum(self.lowered(layer).pieces[kind].elapsed_ns for layer in layers))
+        return self.in_full(layers, kind, self.lowered)
+
+    def in_full(self, layers: Sequence[Layer], kind: PassKind, lowered: LoweredLayers) -> Template:
         builder = TemplateBuilder()
         cursor: list[int] = []
-        for layer, piece in zip(layers, pieces, strict=True):
-            part = self.tensors.of_layer(layer, kind) if self.tensors else piece.template
+        for layer in layers:
+            part = self.tensors.of_layer(layer, kind) if self.tensors else lowered(layer).pieces[kind].template
             cursor = builder.add(part, cursor, f"{layer.name}.")
         return builder.build()
 

@@ -89,4 +89,7 @@ class TensorNames:
                 sharded, names = self.blocks[layer.block].sharded, self.names(layer)
                 for value in (*sharded.parameters.values(), *sharded.gradients.values()):
                     sizes[names[value]] = self.blocks[layer.block].widths.bytes(value)
+        for (name, tensor), _, _ in holdings.tables.members:  # only the touched rows have a gradient
+            gradient = f"{name}.{tensor.name}:grad"
+            sizes[gradient] = sizes[gradient] * holdings.touched_elements // holdings.tables.elements
         return tuple((name, size) for name, size in sizes.items() if size)

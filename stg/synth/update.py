@@ -20,7 +20,7 @@ SCALAR_BYTES = 4
 
 def norm_group(setup: Setup) -> str:
     """Ranks that each hold a different part of the gradients."""
-    return "world" if setup.request.job.zero or setup.model.sharding.experts else "model"
+    return "world" if setup.request.job.zero or setup.model.sharding.experts or setup.model.bags else "model"
 
 
 class Update:
@@ -60,7 +60,8 @@ class Update:
             size_bytes = self.shared_bytes([member], expert=False)
             work, duration_ns = tie_reduce_work(setup, f"{layer}.{tensor.name}.grad", number, size_bytes)
             self.program.then(single(replace(work, meaning=SharedGradients((member,))), duration_ns))
-        self.kernel("gradient_norm", "norm", 2 * elements, elements * self.gradient_bytes)
+        touched = self.holdings.touched_elements
+        self.kernel("gradient_norm", "norm", 2 * (elements + touched), (elements + touched) * self.gradient_bytes)
         self.all_reduce("gradient_norm", "norm total", norm_group(setup), SCALAR_BYTES)
         state_bytes = optimizer_state_bytes(setup)
         weight_bytes = setup.element_bytes * (0 if setup.request.job.zero == 3 else 2 if setup.dtype == "fp32" else 1)
@@ -68,6 +69,7 @@ class Update:
         self.kernel(
             "adam", "adam", ADAM_FLOPS * elements, elements * (self.gradient_bytes + 2 * state_bytes + weight_bytes)
         )
+        self.kernel("sparse_sgd", "sgd", 2 * touched, touched * (self.gradient_bytes + 2 * ELEMENT_BYTES["fp32"]))
         self.move_state(Kind.MEMORY_STORE, "store", elements * offloaded_bytes(setup))
 
     def move_state(self, kind: Kind, verb: str, size_bytes: int) -> None:

@@ -1,0 +1,152 @@
+"""A model with some weights laid out anew, for degrees that do not divide its own dims.
+
+It computes the same function, and the plain sharding rule then gives what real frameworks send.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import msgspec
+
+from stg.errors import InputError
+from stg.model.autodiff import differentiate
+from stg.model.graph import Block, Op, Role, Tensor
+from stg.model.model import Model
+
+# No spec can use these names by accident, and formulas can.
+FUSED_WIDTH, SHARDS, SHARD_WIDTH = "QKV_", "T_", "D_"
+
+
+def rearranged(model: Model, tp: int, dp: int) -> Model:
+    heads = kv_heads_of(model)
+    if heads and model.dims[heads[0]] < tp:
+        model = _with_shared_kv_heads(model, *heads, tp)
+    return _with_table_shards(model, dp) if model.bags else model
+
+
+def kv_heads_of(model: Model) -> tuple[str, str] | None:
+    """The dim of the KV heads, which tp cuts, and that of the query heads which share one."""
+    found = {op.inputs[0].dims[2:-1] for op in model.ops if op.kind == "attention" and len(op.inputs[1].dims) == 4}
+    if len(found) != 1 or len(heads := found.pop()) != 2 or heads[0] not in model.sharding.tensor:
+        return None
+    return heads[0], heads[1]
+
+
+def _with_blocks(model: Model, change: Callable[[Block], Block], dims: Mapping[str, int]) -> Model:
+    blocks = {block: change(block) for block in model.backward}
+    return replace(
+        model,
+        dims={**model.dims, **dims},
+        backward={block: differentiate(block) for block in blocks.values()},
+        layers=tuple(replace(layer, block=blocks[layer.block]) for layer in model.layers),
+    )
+
+
+@lru_cache(maxsize=32)
+def _with_shared_kv_heads(model: Model, heads: str, group: str, tp: int) -> Model:
+    """As Megatron: one QKV weight is cut evenly, its output is gathered, and each rank takes its own heads.
+
+    From there on it is a model with a KV head for each rank, and fewer query heads to each.
+    """
+    if any(heads in tensor.dims for _, tensor in model.ties):
+        raise InputError(f"--tp {tp} is above the KV heads, so no weight that has heads can be tied")
+    widths = set()
+
+    def change(block: Block) -> Block:
+        projections = qkv_projections(block, heads, group)
+        if not projections:
+            return block
+        widths.add(sum(math.prod(model.dims[dim] for dim in ops[0].outputs[0].dims[2:]) for ops in projections))
+        return _fused(block, projections)
+
+    dims = {heads: tp, group: model.dims[heads] * model.dims[group] // tp}
+    changed = _with_blocks(model, change, dims)
+    if len(widths) > 1 or min(widths) % tp:
+        raise InputError(f"--tp {tp} is above the KV heads, so must divide one width of Q, K and V in all layers")
+    sharding = msgspec.structs.replace(model.sharding, tensor=(FUSED_WIDTH, *model.sharding.tensor))
+    return replace(changed, dims={**changed.dims, FUSED_WIDTH: widths.pop()}, sharding=sharding)
+
+
+def qkv_projections(block: Block, heads: str, group: str) -> list[list[Op]]:
+    """Each product that makes heads, with the addition of its bias if it has one."""
+    projections = [
+        [op, *(other for other in block.ops if other.step == f"{op.step}.bias")]
+        for op in block.ops
+        if op.kind == "einsum" and heads in op.outputs[0].dims and heads not in op.inputs[0].dims
+    ]
+    weights = [op.inputs[1] for ops in projections for op in ops]
+    alike = len({(ops[0].inputs[0], len(ops)) for ops in projections}) <= 1 and all(
+        ops[0].outputs[0].dims[:3] == (*ops[0].inputs[0].dims[:2], heads)
+        and ops[0].inputs[1].dims == (*ops[0].inputs[0].dims[2:], *ops[0].outputs[0].dims[2:])
+        and all(bias.inputs[1].dims == bias.outputs[0].dims[2:] for bias in ops[1:])
+        for ops in projections
+    )
+    read_once = all(
+        weight.role is Role.PARAMETER and sum(weight in op.inputs for op in block.ops) == 1 for weight in weights
+    )
+    # Any other weight, and what passes between blocks, must be one that can be cut by query head.
+    others = [tensor for tensor in (*block.parameters, block.output) if tensor not in weights]
+    by_query = all(
+        (heads, group) in zip(t.dims, t.dims[1:], strict=False) for t in others if {heads, group} & {*t.dims}
+    )
+    if not (alike and read_once and by_query):
+        raise InputError(
+            f"tp above the KV heads needs Q, K and V to be plain products of one input, as in Llama, "
+            f"and those of the block {block.name} are not"
+        )
+    return projections
+
+
+def _fused(block: Block, projections: Sequence[Sequence[Op]]) -> Block:
+    first = projections[0]
+    x, step = first[0].inputs[0], ".".join([*first[0].step.split(".")[:-1], "qkv"])
+    output = Tensor(f"{step}_", (*x.dims[:2], FUSED_WIDTH))
+    weights = [Tensor("wqkv_", (*x.dims[2:], FUSED_WIDTH), Role.PARAMETER)]
+    fused = [Op(step, "einsum", (x, weights[0]), (output,))]
+    if len(first) > 1:
+        weights.append(Tensor("bqkv_", (FUSED_WIDTH,), Role.PARAMETER))
+        product = replace(output, name=f"{output.name}.product")
+        fused = [replace(fused[0], outputs=(product,)), Op(f"{step}.bias", "add", (product, weights[1]), (output,))]
+    results = tuple(ops[-1].outputs[0] for ops in projections)
+    whole = {FUSED_WIDTH, *(dim for tensor in results for dim in tensor.dims[3:])}
+    fused.append(Op(f"{step}.split", "split_heads", (output,), results, whole=frozenset(whole)))
+    gone = [op for ops in projections for op in ops]
+    replacing: dict[Tensor, list[Tensor]] = {op.inputs[1]: [] for op in gone}
+    replacing |= {op.inputs[1]: [new] for op, new in zip(first, weights, strict=True)}
+    return replace(
+        block,
+        ops=tuple(new for op in block.ops for new in (fused if op is first[0] else [] if op in gone else [op])),
+        parameters=tuple(new for tensor in block.parameters for new in replacing.get(tensor, [tensor])),
+    )
+
+
+@lru_cache(maxsize=32)
+def _with_table_shards(model: Model, dp: int) -> Model:
+    """Each rank holds whole tables if dp divides them. Otherwise each is first cut by columns until it does."""
+    tables, _, width = (model.dims[dim] for dim in model.bags[0].inputs[1].dims)
+    shards = math.lcm(tables, dp)
+
+    def change(block: Block) -> Block:
+        ops = tuple(new for op in block.ops for new in (_sharded_bag(op) if op.kind == "embedding_bag" else [op]))
+        cut = {op.inputs[1].name: op.inputs[1] for op in ops if op.kind == "embedding_bag"}
+        return replace(block, ops=ops, parameters=tuple(cut.get(tensor.name, tensor) for tensor in block.parameters))
+
+    changed = _with_blocks(model, change, {SHARDS: shards, SHARD_WIDTH: -(-width * tables // shards)})
+    return replace(changed, table_shards=SHARDS)
+
+
+def _sharded_bag(op: Op) -> list[Op]:
+    (indices, tables), (pooled,) = op.inputs, op.outputs
+    lead, count = indices.dims[:-2], tables.dims[0]
+    repeated = Tensor(f"{op.step}.indices_", (*lead, SHARDS, indices.dims[-1]), dtype="int64")
+    columns = Tensor(f"{op.step}.columns_", (*lead, SHARDS, SHARD_WIDTH))
+    # Rows are updated in place, so there is no master copy beside them.
+    cut = replace(tables, dims=(SHARDS, tables.dims[1], SHARD_WIDTH), dtype="fp32")
+    whole = op.whole | {count, SHARDS, SHARD_WIDTH}
+    return [
+        Op(f"{op.step}.indices", "repeat_indices", (indices,), (repeated,), whole=whole),
+        replace(op, inputs=(repeated, cut), outputs=(columns,)),
+        Op(f"{op.step}.join", "join_columns", (columns,), (pooled,), whole=whole),
+    ]

@@ -1,0 +1,86 @@
+"""What `stg.model.rearrange` does to weights and activations, on numbers.
+
+The oracles run the model as its spec states it, so the rearrangement is checked along with the sharding.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from stg.model.graph import Op
+from stg.model.model import Parameter
+from stg.model.rearrange import FUSED_WIDTH, SHARD_WIDTH, SHARDS, kv_heads_of, qkv_projections
+from stg.proof.arrays import Array, Kernel, Named, Place
+from stg.synth.setup import Setup
+
+
+def laid_out(setup: Setup, parameter: Parameter, stated: Mapping[Parameter, Array]) -> Array:
+    """A parameter of the setup's model, from those of the request's."""
+    (name, tensor), model = parameter, setup.request.model
+    block = next(layer.block for layer in model.layers if layer.name == name)
+    shape = [setup.dims[dim] for dim in tensor.dims]
+    if FUSED_WIDTH in tensor.dims and (heads := kv_heads_of(model)):
+        is_bias = len(shape) == 1
+        parts = (stated[name, ops[is_bias].inputs[1]] for ops in qkv_projections(block, *heads))
+        return np.concatenate([part.reshape(*shape[:-1], -1) for part in parts], axis=-1)
+    array = stated[name, next(one for one in block.parameters if one.name == tensor.name)]
+    if SHARDS in tensor.dims:
+        return _cut_columns(array.swapaxes(0, 1), shape[0], shape[2]).swapaxes(0, 1)
+    return array.reshape(shape)
+
+
+def _cut_columns(array: Array, shards: int, width: int) -> Array:
+    """From tables and columns in the last two axes to shards and their columns, padded with zeros."""
+    *lead, tables, columns = array.shape
+    padded = np.zeros((*lead, tables, shards // tables * width))
+    padded[..., :columns] = array
+    return padded.reshape(*lead, shards, width)
+
+
+def _repeat_indices(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
+    return [np.repeat(inputs[0].array, place.size(SHARDS) // inputs[0].array.shape[-2], axis=-2)]
+
+
+def _join_columns(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
+    *lead, tables, columns = map(place.size, op.outputs[0].dims)
+    return [inputs[0].array.reshape(*lead, tables, -1)[..., :columns]]
+
+
+def _join_columns_grad(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
+    return [_cut_columns(inputs[0].array, place.size(SHARDS), place.size(SHARD_WIDTH))]
+
+
+def _own_columns(parts: Sequence[tuple[str, ...]], place: Place) -> list[Array]:
+    """For each of Q, K and V: where in the fused product this rank's elements are."""
+    query = max(parts, key=len)
+    heads, group = query[2:4]
+    sharers = place.stated_size(group) // place.size(group)
+    found, start = [], 0
+    for dims in parts:
+        shape = [place.stated_size(dim) for dim in dims[2:]]
+        columns = start + np.arange(math.prod(shape)).reshape(shape)
+        start += columns.size
+        by_rank = columns.reshape(-1, *map(place.size, dims[3:])) if group in dims else columns.repeat(sharers, 0)
+        found.append(by_rank[place.offset(heads) :][: place.size(heads)])
+    return found
+
+
+def _split_heads(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
+    return [inputs[0].array[..., columns] for columns in _own_columns([tensor.dims for tensor in op.outputs], place)]
+
+
+def _split_heads_grad(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
+    total = np.zeros([place.size(dim) for dim in op.outputs[0].dims])
+    for gradient, columns in zip(inputs, _own_columns([operand.dims for operand in inputs], place), strict=True):
+        total[..., columns] += gradient.array
+    return [total]
+
+
+REARRANGING_KERNELS: dict[str, Kernel] = {
+    "repeat_indices": _repeat_indices,
+    "join_columns": _join_columns,
+    "join_columns_grad": _join_columns_grad,
+    "split_heads": _split_heads,
+    "split_heads_grad": _split_heads_grad,
+}
