@@ -145,6 +145,8 @@ class Template:
 
 def _with_tensors(chain: Sequence[tuple[Work, int]], whole: Work) -> list[tuple[Work, int]]:
     """The results are allocated when the chain starts, and the inputs held until it ends."""
+    if not (whole.reads or whole.writes):
+        return list(chain)
     return [
         (replace(link, reads=whole.reads, writes=() if position else whole.writes), duration_ns)
         for position, (link, duration_ns) in enumerate(chain)

@@ -110,7 +110,7 @@ def make_cohorts(
         changes = {
             n: {"slot": renumbered[work.kind is Kind.COLLECTIVE, work.slot]}
             for n, work in enumerate(template.works)
-            if work.slot >= 0
+            if work.slot >= 0 and renumbered[work.kind is Kind.COLLECTIVE, work.slot] != work.slot
         }
         chosen = table[rows]
         cohorts.append(
