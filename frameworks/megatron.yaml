@@ -1,5 +1,5 @@
 schema_version: 1
-description: Megatron-Core with Transformer Engine
+description: Megatron-Core with Transformer Engine, as NeMo's recipes run it
 gradient_dtype: fp32
 vocab_multiple: 128
 fuse_projections: true
@@ -7,6 +7,26 @@ regather_inputs: true
 defer_replicated_gradients: true
 log_every_step: true
 overlap_grad_reduce: true
+overlap_param_gather: true
+tp_overlap: true
+overlap_all_to_all: false
 bucket_elements: 40_000_000
 bucket_elements_per_rank: 1_000_000
+attention: native
+compiled: true
+wide_weights: false
 selective: attention
+selections:
+  core_attn: attention
+  layernorm: attn.norm, mlp.norm
+  moe_act: moe.act
+  mla_up_proj: attn.q_plain, attn.q_rope, attn.k, attn.v, attn.rope_q.rope1, attn.rope_k.rope1, attn.rope_q, attn.rope_k
+# Fitted: see docs/accuracy.md.
+gemm_factor: 1
+attention_factor: 0.854
+streaming_factor: 1.11
+cast_factor: 1.31
+overlap_cost: 0.398
+launch_interval: 25 us
+expert_factor: 1.41
+allocator_slack: 0.08

@@ -1,5 +1,5 @@
 schema_version: 1
-description: torchtitan, with FSDP2 and DTensor
+description: torchtitan, compiled, with FSDP2 and DTensor
 gradient_dtype: fp32
 vocab_multiple: 1
 fuse_projections: false
@@ -7,8 +7,27 @@ regather_inputs: false
 defer_replicated_gradients: false
 log_every_step: false
 overlap_grad_reduce: true
+overlap_param_gather: true
+tp_overlap: false
 # Under ZeRO 0 and 1 alone: the 25 MiB of PyTorch's DistributedDataParallel.
 bucket_elements: 6_553_600
 bucket_elements_per_rank: 1
-selective: attention
+attention: portable
+compiled: true
+eager_loss: true
+rerun_whole: false
+weight_copies: true
+shard_by_rows: true
+selective: op
+selections:
+  core_attn: attention
+# Fitted: see docs/accuracy.md.
+gemm_factor: 1
+attention_factor: 0.9
+streaming_factor: 0.986
+cast_factor: 1.31
+overlap_cost: 0.398
+launch_interval: 25 us
+expert_factor: 1.41
+allocator_slack: 0.08
 job: {zero: 3}

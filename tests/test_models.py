@@ -144,6 +144,22 @@ def test_deepseek_configs_without_a_query_latent_or_with_biases(tmp_path, change
     assert parameters_of(tmp_path) == parameters
 
 
+@pytest.mark.parametrize(
+    ("family", "field", "alias"),
+    [
+        ("deepseek_v3", "n_routed_experts", "num_local_experts"),
+        ("mixtral", "num_local_experts", "num_experts"),
+        ("gpt_oss", "num_local_experts", "num_experts"),
+    ],
+)
+def test_the_librarys_other_name_for_the_experts_is_read(tmp_path, family, field, alias):
+    counts = []
+    for config in ({}, {field: 16}, {alias: 16}):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": family} | config))
+        counts.append(parameters_of(tmp_path))
+    assert counts[0] != counts[1] == counts[2]
+
+
 def test_a_longer_sequence_grows_gpt2s_positions():
     assert parameters_of("gpt2", seq_len=2048) == PARAMETERS["gpt2"] + 1024 * 768
     assert parameters_of("gpt2", seq_len=128) == PARAMETERS["gpt2"]

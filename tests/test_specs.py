@@ -108,7 +108,8 @@ def test_a_spec_extends_a_preset_and_its_job_is_the_weakest_source(tmp_path):
         ("layers: 2", "layers: 2, layers: 3", "line 1: the key 'layers' is given twice"),
         ("sharding:", "shardng:", "line 24: unknown key 'shardng'. Did you mean 'sharding'"),
         ("[F, V]", "[X]", "unknown dim 'X'"),
-        (", head]", "]", "end with a cross_entropy"),
+        (", head]", "]", "line 9: .* end with a cross_entropy"),
+        (", head]", ", head, head]", "line 23: .* names the block head twice"),
         ("sizes:", "schema_version: 2\nnovelty: 1\nsizes:", "A newer stg wrote this file"),
         ("sizes:", "extends: mlp.yaml\nsizes:", "extends itself"),
     ],
@@ -116,6 +117,23 @@ def test_a_spec_extends_a_preset_and_its_job_is_the_weakest_source(tmp_path):
 def test_a_faulty_spec_is_refused_with_its_cause(spec, old, new, cause):
     with pytest.raises(stg.InputError, match=cause):
         stg.estimate(model=spec(old, new), gpus=2)
+
+
+def test_a_false_condition_does_not_shift_the_operands_after_it(spec):
+    text = MLP.replace("down: F M}", "down: F M, scale: F if 0, shift: F}").replace(
+        "relu(h)", "layernorm(h, scale, shift)"
+    )
+    with pytest.raises(stg.InputError, match="line 14: o: scale is left out by its condition, but layernorm needs it"):
+        stg.estimate(model=spec(text=text), gpus=1)
+
+
+@pytest.mark.parametrize("option", [{"dtype": "fp8"}, {"recompute": "full"}])
+def test_a_block_is_a_layer_whether_or_not_it_repeats(spec, option):
+    job = {"gpus": 1, "dp": 1, "set": {"hidden": 1024}, "seq_len": 1024}
+    repeated = stg.estimate(model=spec("layers: 2", "layers: 1"), **job, **option)
+    once = spec("{block: layer, repeat: layers}", "layer")
+    assert stg.estimate(model=once, **job).step_time_s != repeated.step_time_s
+    assert stg.estimate(model=once, **job, **option).step_time_s == repeated.step_time_s
 
 
 def test_a_weight_that_is_computed_keeps_its_gradient_unreduced(spec, generate):

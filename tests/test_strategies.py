@@ -214,6 +214,12 @@ def test_tables_that_are_too_few_are_cut_by_columns(generate):
     assert traffic(nodes, "lookup") == {("ALL_TO_ALL", 2048 * 32 * 100 * 8): 1, ("ALL_TO_ALL", 2048 * 8 * 64 * 2): 2}
 
 
+@pytest.mark.parametrize(("gpus", "shards", "width"), [(8, 32, 64), (1024, 1024, 2)])
+def test_tables_that_do_not_go_round_evenly_are_held_as_by_the_fullest_rank(gpus, shards, width):
+    memory = stg.estimate(model="dlrm", gpus=gpus, dp=gpus, set={"tables": 26}).memory_bytes
+    assert memory["weights"] - memory["optimizer"] // 6 == 4 * shards // gpus * 10**6 * width
+
+
 SKEWED = MIXTRAL | {"gpus": 8, "ep": 8, "global_batch": 8, "routing_skew": 0.5}
 
 
@@ -239,6 +245,23 @@ def test_skew_is_seeded_and_costs_time_and_memory(generate):
     assert first == again != other
     even, skewed = stg.estimate(**SKEWED | {"routing_skew": 0}), stg.estimate(**SKEWED)
     assert skewed.step_time_s > 1.1 * even.step_time_s and skewed.peak_memory_bytes > even.peak_memory_bytes
+
+
+@pytest.mark.parametrize("domain", [8, 4])
+def test_timing_every_rank_as_the_busiest_is_close_to_simulating_each(monkeypatch, domain):
+    job = SKEWED | {"collectives": "tiered", "topology": "dgx-h100", "gpus_per_domain": domain, "global_batch": 64}
+    simulated = stg.estimate(**job)
+    monkeypatch.setattr("stg.synth.prediction.MAX_SKEWED_NODES", 0)
+    rounded = stg.estimate(**job)
+    assert rounded.step_time_s == pytest.approx(simulated.step_time_s, rel=0.1)
+    assert not simulated.warnings and "as loaded as the busiest" in rounded.warnings[0]
+
+
+def test_a_pair_of_passes_holds_its_whole_stages_gradient():
+    job = MIXTRAL | {"gpus": 8, "pp": 2, "ep": 2, "zero": 2, "schedule": "dualpipev", "set": {"layers": 16}}
+    experts, others = 4 * 3 * H * 14336, 2 * H * H + 2 * H * 1024
+    shards = 8 * (experts // 2 + others // 4)
+    assert stg.estimate(**job).memory_bytes["gradients"] > 4 * (shards + 4 * (experts + others))
 
 
 def test_a_skewed_exchange_goes_tier_by_tier(generate):

@@ -10,7 +10,8 @@ import stg
 
 @pytest.mark.torch
 @pytest.mark.parametrize(
-    ("replicas", "shards", "tp", "microbatches"), [(1, 4, 1, 1), (1, 8, 1, 3), (2, 4, 1, 2), (1, 1, 2, 2), (1, 4, 2, 2)]
+    ("replicas", "shards", "tp", "microbatches"),
+    [(1, 3, 1, 1), (1, 72, 1, 1), (1, 4, 1, 1), (1, 8, 1, 3), (2, 4, 1, 2), (1, 1, 2, 2), (1, 4, 2, 2)],
 )
 def test_collectives_match_in_kind_count_and_bytes(generate, replicas, shards, tp, microbatches):
     from torch_llama import issued_collectives

@@ -5,13 +5,30 @@ device:
   tflops: {fp32: 80, bf16: 2250, fp16: 2250, fp8: 4500, fp4: 9000}
   memory: 180 GiB
   memory_bandwidth: 7700 GB/s
-  gemm_efficiency: 0.74
-  attention_efficiency: 0.44
-  memory_efficiency: 0.8
-  kernel_latency: 2.5 us
+  multiprocessors: 148
+  sustained_clock: 0.765
+  gemm_efficiency: 0.807
+  gemm_ramp: 0.674
+  fp8_efficiency: 0.98
+  fp4_efficiency: 0.71
+  attention_efficiency: 0.513
+  attention_ramp: 523
+  attention_backward: 0.85
+  portable_attention_efficiency: 0.16
+  memory_efficiency: 0.784
+  kernel_latency: 3.04 us
 tiers:
-  - {name: scale_up, kind: switch, size: 8, bandwidth: 900 GB/s, efficiency: 0.76, latency: 1 us}
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 5 us}
+  - name: scale_up
+    kind: switch
+    size: 8
+    bandwidth: 900 GB/s
+    efficiency: 0.789
+    latency: 1.12 us
+    startup: 8.77 us
+    ramp: 27.1 us
+    own_share: 0.616
+    in_switch_efficiency: 0.453
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.36 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md"
   - "Memory and scale-out: NVIDIA/dgxc-benchmarking@841f546"

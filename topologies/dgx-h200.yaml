@@ -5,13 +5,29 @@ device:
   tflops: {fp32: 67, bf16: 989, fp16: 989, fp8: 1979}
   memory: 141 GiB
   memory_bandwidth: 4800 GB/s
-  gemm_efficiency: 0.8
-  attention_efficiency: 0.54
-  memory_efficiency: 0.8
-  kernel_latency: 2.5 us
+  multiprocessors: 132
+  sustained_clock: 0.782
+  gemm_efficiency: 0.905
+  gemm_ramp: 167
+  fp8_efficiency: 0.89
+  attention_efficiency: 0.591
+  attention_ramp: 346
+  attention_backward: 0.85
+  portable_attention_efficiency: 0.364
+  memory_efficiency: 0.88
+  kernel_latency: 2.28 us
 tiers:
-  - {name: scale_up, kind: switch, size: 8, bandwidth: 450 GB/s, efficiency: 0.8, latency: 1 us}
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 5 us}
+  - name: scale_up
+    kind: switch
+    size: 8
+    bandwidth: 450 GB/s
+    efficiency: 0.762
+    latency: 0.725 us
+    startup: 5.61 us
+    ramp: 13.7 us
+    own_share: 0.354
+    in_switch_efficiency: 0.466
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.36 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md; memory too"
   - "Scale-out: ai-dynamo/aiconfigurator@095f58a"

@@ -5,13 +5,30 @@ device:
   tflops: {fp32: 80, bf16: 2500, fp16: 2500, fp8: 5000, fp4: 15000}
   memory: 277.5 GiB
   memory_bandwidth: 8000 GB/s
-  gemm_efficiency: 0.69
-  attention_efficiency: 0.41
-  memory_efficiency: 0.8
-  kernel_latency: 2.5 us
+  multiprocessors: 152
+  sustained_clock: 0.862
+  gemm_efficiency: 0.755
+  gemm_ramp: 0.674
+  fp8_efficiency: 0.98
+  fp4_efficiency: 0.71
+  attention_efficiency: 0.48
+  attention_ramp: 523
+  attention_backward: 0.85
+  portable_attention_efficiency: 0.16
+  memory_efficiency: 0.784
+  kernel_latency: 3.04 us
 tiers:
-  - {name: scale_up, kind: switch, size: 72, bandwidth: 900 GB/s, efficiency: 0.76, latency: 1 us}
-  - {name: scale_out, kind: switch, bandwidth: 100 GB/s, efficiency: 0.92, latency: 5 us}
+  - name: scale_up
+    kind: switch
+    size: 72
+    bandwidth: 900 GB/s
+    efficiency: 0.789
+    latency: 1.12 us
+    startup: 8.77 us
+    ramp: 27.1 us
+    own_share: 0.616
+    in_switch_efficiency: 0.453
+  - {name: scale_out, kind: switch, bandwidth: 100 GB/s, efficiency: 0.92, latency: 7.36 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md"
   - "Memory: NVIDIA/dgxc-benchmarking@841f546; visible size, NVLink and scale-out: ai-dynamo/aiconfigurator@095f58a"

@@ -5,13 +5,26 @@ device:
   tflops: {fp32: 163.4, bf16: 1307, fp16: 1307, fp8: 2610}
   memory: 192 GiB
   memory_bandwidth: 5300 GB/s
-  gemm_efficiency: 0.48
+  multiprocessors: 304
+  sustained_clock: 0.792
+  gemm_efficiency: 0.461
+  gemm_ramp: 150
   attention_efficiency: 0.3
+  attention_ramp: 280
+  attention_backward: 0.85
+  portable_attention_efficiency: 0.192
   memory_efficiency: 0.8
   kernel_latency: 2.5 us
 tiers:
-  - {name: scale_up, kind: mesh, size: 8, bandwidth: 448 GB/s, efficiency: 0.7, latency: 1 us}
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 5 us}
+  - name: scale_up
+    kind: mesh
+    size: 8
+    bandwidth: 448 GB/s
+    efficiency: 0.7
+    latency: 1 us
+    startup: 7 us
+    ramp: 20 us
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.36 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md; memory too"
   - "GEMM efficiency: 95% of the best matmul in stas00/ml-engineering@744d01e; attention efficiency is assumed"

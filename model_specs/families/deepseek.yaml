@@ -119,6 +119,7 @@ huggingface:
     q_lora_rank: q_rank
     kv_lora_rank: kv_rank
     n_routed_experts: experts
+    num_local_experts: experts
     n_shared_experts: shared_experts
     num_experts_per_tok: top_k
     vocab_size: vocab

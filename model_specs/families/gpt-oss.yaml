@@ -53,6 +53,7 @@ huggingface:
     attention_bias: attention_bias
     sliding_window: window
     num_local_experts: experts
+    num_experts: experts
     num_experts_per_tok: top_k
   when_null: {sliding_window: seq_len}
   layer_types: {full_attention: layer, sliding_attention: sliding_layer}

@@ -47,5 +47,6 @@ huggingface:
     tie_word_embeddings: tied
     sliding_window: window
     num_local_experts: experts
+    num_experts: experts
     num_experts_per_tok: top_k
   when_null: {num_key_value_heads: heads}

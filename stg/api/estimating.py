@@ -1,7 +1,8 @@
 """`stg.estimate`."""
 
 import dataclasses
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from stg.errors import InputError, listing
 from stg.hardware.placement import place
 from stg.inputs.checked import plain_key
 from stg.search.planner import MEMORY_HEADROOM, Choice, choose
+from stg.synth.prediction import Prediction
 from stg.synth.request import read_request
 from stg.synth.setup import Setup
 from stg.synth.strategy import make_mesh
@@ -38,6 +40,7 @@ class Estimate:
     plan_reason: str
     placement: str
     warnings: tuple[str, ...]
+    compute_s: dict[str, float] = field(default_factory=dict)  # the parts of `time_s["compute"]`
 
 
 def estimate(config: PathName | None = None, **options: object) -> Estimate:
@@ -53,18 +56,6 @@ def summarise(choice: Choice) -> Estimate:
     prediction = choice.prediction
     setup, memory = prediction.setup, prediction.memory
     device = setup.request.topology.device
-    warnings = []
-    if not prediction.fits:
-        warnings.append(
-            f"this plan needs {memory_text(memory.peak_bytes)} a GPU, but the {device.name} has "
-            f"{memory_text(device.memory_bytes)}, so it would not run on the real machine"
-        )
-    used, capacity = setup.placement.gpus_per_domain, setup.placement.domain_capacity or 0
-    if setup.request.job.gpus_per_domain is None and 2 * used < min(capacity, setup.mesh.ranks):
-        warnings.append(f"this plan's groups are cut evenly by only {used} of the {capacity} GPUs of each domain")
-    read = set(map(plain_key, setup.model.sizes.read))
-    for name in (name for name in setup.request.job.set if "." not in name and plain_key(name) not in read):
-        warnings.append(f"--set {name} changes nothing, since this job's model does not use that size")
     return Estimate(
         job=setup.job_document(),
         parameters=setup.request.model.parameter_count,
@@ -81,8 +72,30 @@ def summarise(choice: Choice) -> Estimate:
         memory_bytes={name.removesuffix("_bytes"): value for name, value in asdict(memory).items()},
         plan_reason=_reason(choice),
         placement=_placement_text(setup),
-        warnings=tuple(warnings),
+        warnings=tuple(_warnings(prediction)),
+        compute_s={part: value / 1e9 for part, value in prediction.kernel_ns.items()},
     )
+
+
+def _warnings(prediction: Prediction) -> Iterator[str]:
+    setup, job, device = prediction.setup, prediction.setup.request.job, prediction.setup.request.topology.device
+    if not prediction.fits:
+        yield (
+            f"this plan needs {memory_text(prediction.memory.peak_bytes)} a GPU, but the {device.name} has "
+            f"{memory_text(device.memory_bytes)}, so it would not run on the real machine"
+        )
+    used, capacity = setup.placement.gpus_per_domain, setup.placement.domain_capacity or 0
+    if job.gpus_per_domain is None and 2 * used < min(capacity, setup.mesh.ranks):
+        yield f"this plan's groups are cut evenly by only {used} of the {capacity} GPUs of each domain"
+    read = set(map(plain_key, setup.model.sizes.read))
+    for name in (name for name in job.set if "." not in name and plain_key(name) not in read):
+        yield f"--set {name} changes nothing, since this job's model does not use that size"
+    if job.routing_skew and setup.strategy.ep == 1:
+        yield "--routing-skew changes nothing at ep 1, where each rank has all the experts"
+    if prediction.rounds_skew_up:
+        yield "this job has too many distinct ranks to simulate, so each is timed as loaded as the busiest"
+    if not setup.model.inner_blocks and (job.recompute != "none" or job.dtype != setup.dtype):
+        yield "--recompute and a narrow --dtype skip a model's first and last blocks, and this one has no others"
 
 
 def _reason(choice: Choice) -> str:

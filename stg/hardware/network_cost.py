@@ -9,7 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stg.collective import Collective
-from stg.hardware.placement import Placement
+from stg.hardware.placement import Dimension, Placement, mesh_dimension
+
+# Small collectives skip the `ramp`, on a protocol that has only this share of the bandwidth.
+EAGER_SHARE = 0.35
+MIN_IN_SWITCH = 5  # fewer members gain nothing from the switch
+MAX_RING = 8  # a larger all-reduce goes up and down a tree, or through the switch
 
 
 class TierStep(NamedTuple):
@@ -71,14 +76,62 @@ def message_ns(placement: Placement, pair: Span, size_bytes: int) -> int:
 
 
 def collective_ns(placement: Placement, span: Span, collective: Collective, input_bytes: int) -> int:
-    """Rings, tier by tier. A group that is no grid runs one ring, at the pace of its slowest message."""
+    """As NCCL runs it: chunks pass through all the tiers at once, so the slowest of them sets the pace.
+
+    A group that is no grid runs one ring, at the pace of its slowest message.
+    """
     if not span.is_grid:
         size_bytes = collective.message_bytes(input_bytes, span.members)
         return collective.ring_steps(span.members) * message_ns(placement, span, size_bytes)
-    total_ns = 0.0
-    for step in tier_steps(collective, input_bytes, span.extents):
-        members = span.extents[step.dimension]
-        size_bytes = step.collective.message_bytes(step.input_bytes, members)
-        step_ns = placement.dimensions[step.dimension].message_ns(size_bytes, span.gaps[step.dimension])
-        total_ns += step.collective.ring_steps(members) * step_ns
-    return max(1, round(total_ns))
+    levels = _levels(placement, span)
+    whole_bytes = input_bytes * (span.members if collective is Collective.ALL_GATHER else 1)
+    outer = levels[-1].dimension.tier
+    # Between switched domains, gathers and scatters go round one ring of all the members.
+    flat = outer.kind == "switch" and collective in (Collective.ALL_GATHER, Collective.REDUCE_SCATTER)
+    transfer_ns, latency_ns, inner_members = 0.0, 0.0, 1
+    for level in levels:
+        dimension, members = level.dimension, level.members
+        tier, steps = dimension.tier, collective.ring_steps(members)
+        carried_bytes = whole_bytes / (1 if collective is Collective.ALL_TO_ALL else inner_members)
+        share = (steps + tier.own_share) / members
+        level_ns = carried_bytes * (max(share, 1 - 1 / span.members) if flat else share) / dimension.bytes_per_ns
+        if collective is Collective.ALL_REDUCE and tier.in_switch_efficiency and members >= MIN_IN_SWITCH:
+            # Each member sends its buffer up once, and then its share of the sum.
+            rate = dimension.bytes_per_ns / tier.efficiency * tier.in_switch_efficiency
+            level_ns = min(level_ns, carried_bytes * (1 + 1 / members) / rate)
+        latency_ns += _hops(collective, level, inner_members) * dimension.message_ns(0, level.gap)
+        transfer_ns, inner_members = max(transfer_ns, level_ns), inner_members * members
+    if flat:
+        latency_ns = (span.members - 1) * outer.latency * 1e3
+    tiers = [level.dimension.tier for level in levels]
+    startup_ns, ramp_ns = (1e3 * max(getattr(tier, key) for tier in tiers) for key in ("startup", "ramp"))
+    return max(1, round(startup_ns + latency_ns + min(transfer_ns / EAGER_SHARE, ramp_ns + transfer_ns)))
+
+
+class _Level(NamedTuple):
+    dimension: Dimension
+    members: int
+    gap: int
+
+
+def _levels(placement: Placement, span: Span) -> list[_Level]:
+    """The tiers that a group crosses. Placement cuts a full mesh into axes, which a group uses as one."""
+    levels: list[_Level] = []
+    for dimension, members, gap in zip(placement.dimensions, span.extents, span.gaps, strict=True):
+        if members == 1:
+            continue
+        if levels and levels[-1].dimension.tier is dimension.tier:
+            members *= levels.pop().members
+            dimension = mesh_dimension(dimension.tier, members)
+        levels.append(_Level(dimension, members, gap))
+    return levels
+
+
+def _hops(collective: Collective, level: _Level, inner_members: int) -> int:
+    """The messages that follow one another in a tier."""
+    members, switched = level.members, level.dimension.tier.kind != "ring"
+    if switched and collective is Collective.ALL_TO_ALL:
+        return 1 if inner_members == 1 and level.dimension.tier.size else (members - 1) * inner_members
+    if switched and collective is Collective.ALL_REDUCE and members > MAX_RING:
+        return 2 * max(MAX_RING - 1, (members - 1).bit_length())
+    return collective.ring_steps(members)

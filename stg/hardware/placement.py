@@ -109,6 +109,10 @@ def lone_pair(topology: Topology) -> Placement:
     return Placement((_dimension(topology.tiers[0], 2),), 2, None)
 
 
+def mesh_dimension(tier: Tier, size: int) -> Dimension:
+    return _dimension(tier, size, size - 1)
+
+
 def _dimension(tier: Tier, size: int, mesh_links: int = 1) -> Dimension:
     share = mesh_links / max((tier.size or 2) - 1, 1) if tier.kind == "mesh" else 1.0
     return Dimension(tier, size, tier.bandwidth * share * tier.efficiency / tier.oversubscription)

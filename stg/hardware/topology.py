@@ -14,6 +14,8 @@ from stg.units import rate_name
 
 Bandwidth = Annotated[float, Meta(ge=1e-3, le=1e12, extra={"unit": "GB/s"})]
 Microseconds = Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "us"})]
+Factor = Annotated[float, Meta(ge=1e-3, le=10)]
+Elements = Annotated[float, Meta(ge=0, le=1e6)]
 Rate = Annotated[float, Meta(ge=1e-3, le=1e12, extra={"unit": "TFLOP/s"})]
 
 
@@ -38,6 +40,17 @@ class Device(Struct, frozen=True):
     kernel_latency: Microseconds = 2.5
     host_bandwidth: Annotated[int, Meta(ge=1, le=10**12, extra={"unit": "GB/s"})] = 50
     host_latency: Microseconds = 10.0
+    multiprocessors: Count | None = None  # without it, tiles and waves are left out
+    sustained_clock: Factor = 1.0  # of the rates that a kernel reaches alone, what a long run keeps up
+    gemm_ramp: Elements = 0.0  # a tile takes as long as if its sum were this much longer
+    fp8_efficiency: Factor = 1.0  # times `gemm_efficiency`
+    fp4_efficiency: Factor = 1.0
+    attention_ramp: Elements = 0.0  # the same, in keys
+    attention_backward: Factor = 1.0  # times the forward efficiency
+    portable_attention_efficiency: Share | None = None  # of kernels that were not written for this device
+
+    def product_efficiency(self, dtype: str) -> float:
+        return self.gemm_efficiency * {"fp8": self.fp8_efficiency, "fp4": self.fp4_efficiency}.get(rate_name(dtype), 1)
 
     def host_transfer_ns(self, size_bytes: int) -> int:
         return max(1, round(self.host_latency * 1e3) + size_bytes // self.host_bandwidth)
@@ -61,6 +74,10 @@ class Tier(Struct, frozen=True):
     size: Count | None = None
     efficiency: Share = 1.0
     oversubscription: Annotated[float, Meta(ge=1, le=1e6)] = 1.0
+    startup: Microseconds = 0.0  # of a collective
+    ramp: Microseconds = 0.0  # what a collective must wait more, to use all the bandwidth
+    own_share: Annotated[float, Meta(ge=0, le=10)] = 0.0  # copying its own part costs a member this many ring steps
+    in_switch_efficiency: Share | None = None  # of an all-reduce that the switch sums, if it can
 
 
 class Topology(Struct, frozen=True, kw_only=True):

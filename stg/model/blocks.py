@@ -174,6 +174,9 @@ class _BlockParser:
         if window and name == "attention" and "causal" not in flags:
             raise InputError("a window needs causal=true")
         operands = [tensor for tensor in given if tensor is not None]
+        if name != "add" and None in given[: len(operands)]:
+            absent = ast.unparse(call.args[given.index(None)])
+            raise InputError(f"{absent} is left out by its condition, but {name} needs it; write {kind.usage}")
         if kind.op_class == "dispatch" and operands:
             routing = next((op for op in self.ops if op.kind == "route" and op.outputs[0] == operands[-1]), None)
             if routing is None:

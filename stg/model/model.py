@@ -50,6 +50,11 @@ class Model:
         return next((self.dims[op.outputs[0].dims[-1]] for op in routes), 0)
 
     @cached_property
+    def inner_blocks(self) -> frozenset[Block]:
+        """All but the embedding and the head: those that low precision and recompute apply to."""
+        return frozenset(layer.block for layer in self.layers[1:-1])
+
+    @cached_property
     def bags(self) -> list[Op]:
         return [op for op in self.ops if op.kind == "embedding_bag"]
 
@@ -187,6 +192,8 @@ def _stack(spec: Spec, blocks: Mapping[str, Block], sizes: Sizes) -> tuple[Layer
             if name not in blocks:
                 raise fault(name, f"stack: {unknown('block', name, blocks)}")
         if isinstance(entry, str):
+            if any(layer.name == entry for layer in layers):
+                raise fault(entry, f"the `stack` of {spec.name} names the block {entry} twice; use `repeat` for that")
             layers.append(Layer(str(entry), blocks[entry], repeated=False))
             continue
         count = sizes.evaluate(parse_expression(entry.repeat), "repeat")
@@ -197,12 +204,11 @@ def _stack(spec: Spec, blocks: Mapping[str, Block], sizes: Sizes) -> tuple[Layer
     if not repeated and any(not isinstance(entry, str) for entry in spec.stack):
         raise InputError(f"{spec.name} has 0 layers; it needs at least 1")
     if not layers or layers[0].block.input is not None or not layers[-1].block.is_loss:
-        raise InputError(
+        raise fault(
+            layers[-1 if layers[0].block.input is None else 0].block.name if layers else "",
             f"the `stack` of {spec.name} must open with a block that has no input, "
-            "and end with a cross_entropy or a logistic_loss"
+            "and end with a cross_entropy or a logistic_loss",
         )
-    if len({layer.name for layer in layers}) < len(layers):
-        raise InputError(f"the `stack` of {spec.name} names a block twice; use `repeat` for that")
     for before, after in pairwise(layer.block for layer in layers):
         if before.is_loss or after.input is None or after.input.dims != before.output.dims:
             takes = " ".join(after.input.dims) if after.input else "no input"

@@ -14,9 +14,10 @@ from stg.errors import InputError
 from stg.model.autodiff import differentiate
 from stg.model.graph import Block, Op, Role, Tensor
 from stg.model.model import Model
+from stg.units import round_up
 
 # No spec can use these names by accident, and formulas can.
-FUSED_WIDTH, SHARDS, SHARD_WIDTH = "QKV_", "T_", "D_"
+FUSED_WIDTH, SHARDS, SHARD_WIDTH, TABLE_CUTS = "QKV_", "T_", "D_", "C_"
 
 
 def rearranged(model: Model, tp: int, dp: int) -> Model:
@@ -124,16 +125,19 @@ def _fused(block: Block, projections: Sequence[Sequence[Op]]) -> Block:
 
 @lru_cache(maxsize=32)
 def _with_table_shards(model: Model, dp: int) -> Model:
-    """Each rank holds whole tables if dp divides them. Otherwise each is first cut by columns until it does."""
+    """Tables that are too few to go round are cut by columns. Empty shards make every rank like the fullest."""
     tables, _, width = (model.dims[dim] for dim in model.bags[0].inputs[1].dims)
-    shards = math.lcm(tables, dp)
+    shard_width = -(-width // max(dp // tables, 1))
+    cuts = -(-width // shard_width)
 
     def change(block: Block) -> Block:
         ops = tuple(new for op in block.ops for new in (_sharded_bag(op) if op.kind == "embedding_bag" else [op]))
         cut = {op.inputs[1].name: op.inputs[1] for op in ops if op.kind == "embedding_bag"}
         return replace(block, ops=ops, parameters=tuple(cut.get(tensor.name, tensor) for tensor in block.parameters))
 
-    changed = _with_blocks(model, change, {SHARDS: shards, SHARD_WIDTH: -(-width * tables // shards)})
+    changed = _with_blocks(
+        model, change, {SHARDS: round_up(tables * cuts, dp), SHARD_WIDTH: shard_width, TABLE_CUTS: cuts}
+    )
     return replace(changed, table_shards=SHARDS)
 
 

@@ -1,7 +1,7 @@
 """Forward ops copied into the backward pass. They are copied before sharding, so their collectives recur."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from stg.model.graph import Backward, Block, Op, Tensor
 from stg.model.ops import KINDS
@@ -9,13 +9,30 @@ from stg.model.ops import KINDS
 Recompute = Literal["none", "selective", "full"]
 
 
-def with_recompute(block: Block, backward: Backward, mode: Recompute, selected: frozenset[str]) -> Backward:
-    """`selected` names what `selective` covers: op classes such as `attention`, or steps of the spec."""
-    chosen = [
+# torchtitan's policy: everything but attention and every other product.
+PER_OP = "op"
+
+
+class Policy(NamedTuple):
+    mode: Recompute
+    selected: frozenset[str]  # what `selective` covers: op classes such as `attention`, steps of the spec, or PER_OP
+    whole: bool  # whether `full` repeats even what backward does not read
+
+
+def _chosen(block: Block, policy: Policy) -> list[Op]:
+    if policy.mode != "selective":
+        return list(block.ops) if policy.mode == "full" else []
+    products = [op for op in block.ops if op.kind == "einsum"]
+    kept = [*products[::2], *(op for op in block.ops if op.kind in ("attention", "scan", "route"))]
+    return [
         op
         for op in block.ops
-        if mode == "full" or (mode == "selective" and {KINDS[op.kind].op_class, op.step} & selected)
+        if {KINDS[op.kind].op_class, op.step} & policy.selected or (PER_OP in policy.selected and op not in kept)
     ]
+
+
+def with_recompute(block: Block, backward: Backward, policy: Policy) -> Backward:
+    chosen = _chosen(block, policy)
     again = {tensor: replace(tensor, name=f"{tensor.name}'") for op in chosen for tensor in op.outputs}
 
     def renamed(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -23,7 +40,7 @@ def with_recompute(block: Block, backward: Backward, mode: Recompute, selected: 
 
     copies = [replace(op, inputs=renamed(op.inputs), outputs=renamed(op.outputs), direction="refwd") for op in chosen]
     readers = [replace(op, inputs=renamed(op.inputs)) for op in backward.ops]
-    if mode == "full":
+    if policy.mode == "full" and policy.whole:
         return replace(backward, rerun=tuple(copies), ops=tuple(readers))
     # Each copy runs as late as it can, so that its results live briefly.
     pending = {tensor: op for op in copies for tensor in op.outputs}

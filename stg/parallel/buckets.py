@@ -16,6 +16,10 @@ class Member(NamedTuple):
     parameter: Parameter
     elements: int
     alone: bool = False  # a tied weight, which two stages must cut at the same places
+    row_elements: int = 1  # a cut of this one weight falls between rows
+
+    def shard_elements(self, shards: int) -> int:
+        return round_up(self.elements, shards * self.row_elements) // shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,5 +72,5 @@ def unit_bucket(members: Iterable[Member], shards: int, expert: bool) -> Bucket:
     offsets, filled = {}, 0
     for member in members:
         offsets[member] = filled
-        filled += round_up(member.elements, shards)
+        filled += member.shard_elements(shards) * shards
     return Bucket(tuple(offsets), tuple(offsets.values()), filled, expert, each_cut=True)

@@ -19,7 +19,7 @@ class Pass(NamedTuple):
     kind: PassKind
 
 
-# Passes that receive before any of them starts, and send when all have ended. Only DualPipeV fuses two.
+# Passes that receive before any of them starts, and send when all have ended.
 Turn = tuple[Pass, ...]
 
 
@@ -32,14 +32,19 @@ def schedule(name: ScheduleName, rank: int, pp: int, vpp: int, microbatches: int
     return [one for turn in turns(name, rank, pp, vpp, microbatches) for one in turn]
 
 
-def turns(name: ScheduleName, rank: int, pp: int, vpp: int, microbatches: int) -> list[Turn]:
+def turns(name: ScheduleName, rank: int, pp: int, vpp: int, microbatches: int, paired: bool = False) -> list[Turn]:
+    """`paired` fuses the forward and backward passes of an interleaved schedule, as DualPipeV's always are."""
     if name in V_SHAPED:
         return (_zbv if name == "zbv" else _dualpipev)(rank, pp, microbatches)
-    passes = _alternating(name, rank, pp, vpp, microbatches)
+    # One more forward pass ahead, so that no backward pass is paired with its own.
+    alternating = _alternating(name, rank, pp, vpp, microbatches, lead=int(paired))
+    if paired:
+        return alternating
+    passes = [one for turn in alternating for one in turn]
     return [(one,) for one in (_with_deferred_weights(passes, rank) if name == "zero-bubble" else passes)]
 
 
-def _alternating(name: ScheduleName, rank: int, pp: int, vpp: int, microbatches: int) -> list[Pass]:
+def _alternating(name: ScheduleName, rank: int, pp: int, vpp: int, microbatches: int, lead: int) -> list[Turn]:
     """Some forward passes, then one forward and one backward in turn, then the rest."""
     # Interleaving takes `pp` microbatches through one chunk before it moves to the next chunk.
     work = [
@@ -52,11 +57,9 @@ def _alternating(name: ScheduleName, rank: int, pp: int, vpp: int, microbatches:
     backwards = [Pass((vpp - 1 - chunk) * pp + rank, microbatch, "backward") for chunk, microbatch in work]
     later_ranks = pp - rank - 1
     warmup = {"gpipe": len(work), "interleaved": 2 * later_ranks + (vpp - 1) * pp}.get(name, later_ranks)
-    warmup = min(warmup, len(work))
-    passes = forwards[:warmup]
-    for pair in zip(forwards[warmup:], backwards, strict=False):
-        passes += pair
-    return passes + backwards[len(work) - warmup :]
+    warmup = min(warmup + lead, len(work))
+    steady = zip(forwards[warmup:], backwards, strict=False)
+    return [*zip(forwards[:warmup]), *steady, *zip(backwards[len(work) - warmup :])]
 
 
 def _with_deferred_weights(passes: list[Pass], rank: int) -> list[Pass]:

@@ -12,8 +12,8 @@ from stg.parallel.mesh import Mesh
 from stg.proof.arrays import Array, Dims
 from stg.proof.problem import Problem, StepResult, optimizer_for
 from stg.proof.rearranged import laid_out
-from stg.synth.holdings import Holdings, shard_count, shard_group
-from stg.synth.links import GROUPS, group_size
+from stg.synth.holdings import Holdings, shard_count
+from stg.synth.links import GROUPS, group_size, shard_group
 from stg.synth.meanings import BucketMove
 from stg.synth.pieces import Blocks
 from stg.synth.update import norm_group
@@ -43,8 +43,9 @@ class Parameters:
             place = self.setup.mesh.offsets(axes).tolist().index(rank - int(self.setup.mesh.origin(axes, ints(rank))))
             each = bucket.elements // shards
             self.shard_places[bucket] = slice(place * each, (place + 1) * each)
-            for (parameter, elements, _), offset in zip(bucket.members, bucket.offsets, strict=True):
-                shard, within = np.divmod(np.arange(elements), -(-elements // shards))
+            for member, offset in zip(bucket.members, bucket.offsets, strict=True):
+                parameter, elements = member.parameter, member.elements
+                shard, within = np.divmod(np.arange(elements), member.shard_elements(shards))
                 cut = shard * each + offset // shards + within
                 self.places[parameter] = bucket, cut if bucket.each_cut else offset + np.arange(elements)
                 self.layouts[parameter] = blocks[block_of[parameter[0]]].sharded.parameters[parameter[1]].layout
@@ -62,7 +63,7 @@ class Parameters:
     def packed(self, bucket: Bucket, arrays: Mapping[Parameter, Array]) -> Array:
         """This rank's parts of unsharded arrays, as the bucket holds them."""
         flat = np.zeros(bucket.elements)
-        for parameter, _, _ in bucket.members:
+        for parameter, *_ in bucket.members:
             whole, layout = laid_out(self.setup, self.problem.owner(parameter), arrays), self.layouts[parameter]
             flat[self.places[parameter][1]] = local_part(
                 whole, parameter[1].dims, layout, self.setup.mesh, self.rank
@@ -72,7 +73,7 @@ class Parameters:
     def start_step(self) -> None:
         self.unreduced.clear()
         self.reduced.clear()
-        if self.setup.request.job.zero == 3:
+        if self.setup.gathers_ahead:
             self.gathered.clear()
 
     def weight(self, parameter: Parameter, microbatch: int, for_pass: str) -> Array:
@@ -156,5 +157,5 @@ class Parameters:
             weights = self.packed(bucket, expected.weights)
             yield "gradients", self.gradient(bucket), self.packed(bucket, expected.gradients)[shard]
             yield "weights", self.optimizers[bucket].weights, weights[shard]
-            if self.setup.request.job.zero in (1, 2) and not self.alone(bucket):
+            if self.setup.request.job.zero and not self.setup.gathers_ahead and not self.alone(bucket):
                 yield "weights", self.gathered[bucket, None, ""], weights

@@ -4,13 +4,13 @@ The oracles run the model as its spec states it, so the rearrangement is checked
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from stg.model.graph import Op
 from stg.model.model import Parameter
-from stg.model.rearrange import FUSED_WIDTH, SHARD_WIDTH, SHARDS, kv_heads_of, qkv_projections
+from stg.model.rearrange import FUSED_WIDTH, SHARD_WIDTH, SHARDS, TABLE_CUTS, kv_heads_of, qkv_projections
 from stg.proof.arrays import Array, Kernel, Named, Place
 from stg.synth.setup import Setup
 
@@ -26,29 +26,33 @@ def laid_out(setup: Setup, parameter: Parameter, stated: Mapping[Parameter, Arra
         return np.concatenate([part.reshape(*shape[:-1], -1) for part in parts], axis=-1)
     array = stated[name, next(one for one in block.parameters if one.name == tensor.name)]
     if SHARDS in tensor.dims:
-        return _cut_columns(array.swapaxes(0, 1), shape[0], shape[2]).swapaxes(0, 1)
+        return _cut_columns(array.swapaxes(0, 1), setup.dims.__getitem__).swapaxes(0, 1)
     return array.reshape(shape)
 
 
-def _cut_columns(array: Array, shards: int, width: int) -> Array:
+def _cut_columns(array: Array, size: Callable[[str], int]) -> Array:
     """From tables and columns in the last two axes to shards and their columns, padded with zeros."""
     *lead, tables, columns = array.shape
-    padded = np.zeros((*lead, tables, shards // tables * width))
+    padded = np.zeros((*lead, tables, size(TABLE_CUTS) * size(SHARD_WIDTH)))
     padded[..., :columns] = array
-    return padded.reshape(*lead, shards, width)
+    return _with_empty_shards(padded.reshape(*lead, -1, size(SHARD_WIDTH)), size(SHARDS))
+
+
+def _with_empty_shards(array: Array, shards: int) -> Array:
+    return np.pad(array, [*[(0, 0)] * (array.ndim - 2), (0, shards - array.shape[-2]), (0, 0)])
 
 
 def _repeat_indices(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
-    return [np.repeat(inputs[0].array, place.size(SHARDS) // inputs[0].array.shape[-2], axis=-2)]
+    return [_with_empty_shards(np.repeat(inputs[0].array, place.size(TABLE_CUTS), axis=-2), place.size(SHARDS))]
 
 
 def _join_columns(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
     *lead, tables, columns = map(place.size, op.outputs[0].dims)
-    return [inputs[0].array.reshape(*lead, tables, -1)[..., :columns]]
+    return [inputs[0].array[..., : tables * place.size(TABLE_CUTS), :].reshape(*lead, tables, -1)[..., :columns]]
 
 
 def _join_columns_grad(op: Op, inputs: Sequence[Named], place: Place) -> list[Array]:
-    return [_cut_columns(inputs[0].array, place.size(SHARDS), place.size(SHARD_WIDTH))]
+    return [_cut_columns(inputs[0].array, place.size)]
 
 
 def _own_columns(parts: Sequence[tuple[str, ...]], place: Place) -> list[Array]:

@@ -27,7 +27,7 @@ from stg.synth.strategy import Strategy, stated_strategy
 from stg.trace.template import Kind, ints
 from stg.units import divisors, memory_text
 
-# The estimate leaves out the allocator's slack and the libraries' own buffers, so plans keep this free.
+# The estimate leaves out the CUDA context and the libraries' own buffers, and has its own error. Plans keep this free.
 MEMORY_HEADROOM = 0.1
 MAX_VPP = 8
 MICRO_BATCHES = (1, 2, 4, 8)
@@ -99,10 +99,20 @@ def _candidates(request: Request) -> list[_Candidate]:
         # A layer's cost does not depend on the pipeline, nor on more of the placement than its own groups cover.
         placement, mesh = setup.placement, setup.mesh
         reach = max(mesh.size([axis]) * mesh.stride(axis) for axis in ("tp", "ep") if axis == "tp" or strategy.ep > 1)
-        reach = mesh.ranks if setup.model.bags else reach
+        with_dp = bool(setup.model.bags) or setup.reduces_every_microbatch
+        reach = mesh.ranks if with_dp else reach
         covered = zip(placement.dimensions, placement.strides, strict=True)
         links = tuple(dimension for dimension, stride in covered if stride < reach)
-        key = (setup.model, strategy.tp, strategy.ep, strategy.micro_batch, setup.plan, reach, links)
+        key = (
+            setup.model,
+            strategy.tp,
+            strategy.ep,
+            strategy.micro_batch,
+            setup.plan,
+            reach,
+            links,
+            with_dp and strategy.pp,
+        )
         if key not in lowered:
             lowered[key] = lower_blocks(setup)
         candidates.append(_Candidate(Prediction(setup, lowered[key]), _bound_ns(setup, lowered[key])))
@@ -118,7 +128,7 @@ def _bound_ns(setup: Setup, blocks: Blocks) -> int:
     }
     stage_ns = [sum(block_ns[layer.block] for layer in stage) for stage in setup.stages]
     pp, microbatches = setup.strategy.pp, setup.microbatches
-    if setup.strategy.schedule in SPLIT_BACKWARD:
+    if setup.strategy.schedule in SPLIT_BACKWARD or setup.pairs_passes:
         # Paired passes hide each other's traffic, so only the kernels are certain to take their time.
         stage_ns = [sum(blocks[layer.block].compute_ns for layer in stage) for stage in setup.stages]
         return microbatches * max(sum(stage_ns[stage] for stage in setup.stages_of(rank)) for rank in range(pp))

@@ -2,8 +2,8 @@
 
 | ZeRO | Reduces | Gathers |
 |---|---|---|
-| 0, 1 | during the last microbatch | 1: after the update |
-| 2 | during every microbatch | after the update |
+| 0, 1 | during the last microbatch | 1: after the update, or a bucket ahead of the first forward pass |
+| 2 | during every microbatch | as 1 |
 | 3 | during every microbatch | before each layer, forward and backward, one layer ahead |
 | 3, in a pipeline | during the last microbatch | before each layer of the first |
 """
@@ -17,20 +17,23 @@ from stg.collective import Collective
 from stg.model.model import Layer
 from stg.parallel.buckets import Bucket
 from stg.parallel.schedules import Pass
-from stg.synth.holdings import Holdings, shard_count, shard_group
-from stg.synth.links import collective_work, group_size
+from stg.synth.holdings import Holdings, shard_count
+from stg.synth.links import collective_work, group_size, shard_group
 from stg.synth.meanings import BucketMove
 from stg.synth.program import Program
 from stg.synth.setup import Setup
 from stg.trace.template import Template, single
 from stg.units import ELEMENT_BYTES
 
+# Gathers and reductions use the same links, so they take turns.
+BUCKET_LANE = "buckets"
+
 
 class DataParallel:
     def __init__(self, setup: Setup, holdings: Holdings, program: Program) -> None:
         self.setup, self.holdings, self.program = setup, holdings, program
         self.zero = setup.request.job.zero
-        self.every_microbatch = self.zero == 2 or setup.reshards_weights
+        self.every_microbatch = setup.reduces_every_microbatch
         self.overlapped = self.zero >= 2 or setup.request.framework.overlap_grad_reduce
         self.last_microbatch = setup.microbatches - 1
         self.numbers = {bucket: number for number, bucket in enumerate(holdings.all_buckets)}
@@ -38,8 +41,9 @@ class DataParallel:
         self.used_by: dict[str, list[Bucket]] = defaultdict(list)
         for bucket in holdings.all_buckets:
             self.completed_by[bucket.layer].append(bucket)
-            for name in dict.fromkeys(member.parameter[0] for member in bucket.members) if self.zero == 3 else ():
+            for name in dict.fromkeys(member.parameter[0] for member in bucket.members) if setup.gathers_ahead else ():
                 self.used_by[name].append(bucket)
+        self.layers = [layer for stage in sorted(holdings.buckets) for layer in setup.stages[stage]]
         self.gathers: dict[tuple[Bucket, object], list[int]] = {}
         self.parts: dict[BucketMove, Template | None] = {}
 
@@ -48,12 +52,13 @@ class DataParallel:
         return completes and self.overlapped and (self.every_microbatch or scheduled.microbatch == self.last_microbatch)
 
     def gathers_in(self, scheduled: Pass) -> bool:
-        return self.setup.reshards_weights or (self.zero == 3 and scheduled[1:] == (0, "forward"))
+        return self.setup.reshards_weights or (self.setup.gathers_ahead and scheduled[1:] == (0, "forward"))
 
     def runs(self, scheduled: Pass, layers: Sequence[Layer]) -> list[tuple[int, int]]:
         """The stretches of a pass between which something may be reduced or gathered."""
         if self.gathers_in(scheduled):
-            return list(pairwise(range(len(layers) + 1)))
+            used = [self.used_by[layer.name] for layer in layers]
+            return list(pairwise([*(n for n in range(len(layers)) if not n or used[n] != used[n - 1]), len(layers)]))
         if not self.reduces(scheduled):
             return [(0, len(layers))]
         ends = [n for n, layer in enumerate(layers[:-1], 1) if layer.name in self.completed_by]
@@ -62,7 +67,14 @@ class DataParallel:
     def before(self, scheduled: Pass, layers: Sequence[Layer], position: int) -> None:
         if self.gathers_in(scheduled):
             self.program.wait_for(self.gather_layer(scheduled, layers[position]))
-            for following in layers[position + 1 : position + 2]:
+            # FSDP must keep its gathered weights few. Where they stay anyway, the next chunk's can come now too.
+            later = (
+                layers[position + 1 :]
+                if self.setup.reshards_weights
+                else self.layers[self.layers.index(layers[position]) :]
+            )
+            own = self.used_by[layers[position].name]
+            if following := next((layer for layer in later if self.used_by[layer.name] != own), None):
                 self.gather_layer(scheduled, following)
 
     def gather_layer(self, scheduled: Pass, layer: Layer) -> list[int]:
@@ -75,7 +87,13 @@ class DataParallel:
             key = (bucket, (scheduled.microbatch, for_pass))
             if key not in self.gathers:
                 part = self.part(BucketMove("gather", bucket, for_pass))
-                self.gathers[key] = self.program.beside(part, self.prefix(bucket, scheduled)) if part else []
+                self.gathers[key] = (
+                    self.program.beside(
+                        part, self.prefix(bucket, scheduled if self.zero == 3 else None), lane=BUCKET_LANE
+                    )
+                    if part
+                    else []
+                )
             nodes += self.gathers[key]
         return nodes
 
@@ -92,11 +110,11 @@ class DataParallel:
         earlier: list[int] = []
         for move in (BucketMove("reduce", bucket), BucketMove("combine", bucket)):
             if part := self.part(move):
-                earlier = self.program.beside(part, prefix, after=earlier)
+                earlier = self.program.beside(part, prefix, after=earlier, lane=BUCKET_LANE * (move.action == "reduce"))
 
     def gather_updated(self) -> None:
         # Last reduced is first gathered: the next forward pass starts with those weights.
-        for bucket in reversed(self.numbers) if self.zero in (1, 2) else ():
+        for bucket in reversed(self.numbers) if self.zero and not self.setup.gathers_ahead else ():
             if part := self.part(BucketMove("gather", bucket)):
                 self.program.then(part, self.prefix(bucket))
 

@@ -1,15 +1,18 @@
 """The habits of a training framework that shape a trace."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from stg.hardware.topology import Factor, Microseconds
 from stg.inputs.checked import Count, SchemaVersion, convert
 from stg.inputs.documents import read_document
 from stg.inputs.presets import find, preset_paths
 from stg.units import Dtype
+
+Ratio = Annotated[float, Meta(ge=0, le=10, extra={"unit": "share"})]
 
 
 class Framework(Struct, frozen=True, kw_only=True):
@@ -26,6 +29,25 @@ class Framework(Struct, frozen=True, kw_only=True):
     regather_inputs: bool = True  # backward gathers a sequence-parallel input again, so it is saved cut
     defer_replicated_gradients: bool = True  # those of norms are summed over tp once a step, not in each pass
     log_every_step: bool = True
+    overlap_param_gather: bool = False  # ZeRO 1 and 2 gather weights during the next step's first forward pass
+    tp_overlap: bool = False  # products run in chunks, beside the gather before them or the scatter after them
+    overlap_all_to_all: bool = False  # an interleaved pipeline pairs its forward and backward passes
+    attention: Literal["native", "portable", "unfused"] = "native"
+    compiled: bool = True  # each op is one kernel; otherwise it is as many as eager PyTorch launches
+    eager_loss: bool = False  # the loss, whatever `compiled` says
+    rerun_whole: bool = True  # full recompute repeats even what backward does not read
+    weight_copies: bool = False  # FSDP copies weights out of its gather buffer, and gradients into another
+    shard_by_rows: bool = False  # FSDP2 pads each weight to a whole number of rows for every rank
+    wide_weights: bool = True  # a narrow weight has a 16-bit copy; otherwise it has a transposed narrow one
+    selections: dict[str, str] = {}  # further names for `selective`, each for some steps
+    gemm_factor: Factor = 1.0  # how many times the device's own time its products take
+    expert_factor: Factor = 1.0  # and on top of that, the grouped products of experts
+    attention_factor: Factor = 1.0  # the same, for attention
+    streaming_factor: Factor = 1.0  # the same, for memory-bound kernels
+    cast_factor: Factor = 1.0  # the same, for a cast to FP8 or FP4
+    overlap_cost: Ratio = 0.0  # kernels lose this share of the time that they run beside traffic
+    launch_interval: Microseconds = 0.0  # the host's time for each kernel
+    allocator_slack: Ratio = 0.0  # reserved beyond what is allocated, as a share of the activations
     job: dict[str, Any] = {}  # default options
 
 

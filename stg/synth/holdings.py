@@ -8,10 +8,10 @@ from itertools import groupby
 
 from stg.model.model import Parameter
 from stg.parallel.buckets import Bucket, Member, fill_buckets, unit_bucket
-from stg.synth.links import group_size
+from stg.synth.links import group_size, shard_group
 from stg.synth.pieces import Blocks
 from stg.synth.setup import Setup
-from stg.units import ELEMENT_BYTES
+from stg.units import ELEMENT_BYTES, bytes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +39,6 @@ class Holdings:
         return sum(bucket.elements // shard_count(self.setup, bucket.expert) for bucket in self.all_buckets)
 
 
-def shard_group(setup: Setup, expert: bool) -> str:
-    """The ranks that share out a bucket: all its replicas, or under hybrid sharding some of them."""
-    if setup.request.job.shard_group:
-        return "eshard" if expert else "shard"
-    return "edp" if expert else "dp"
-
-
 def shard_count(setup: Setup, expert: bool) -> int:
     return group_size(setup, shard_group(setup, expert)) if setup.request.job.zero else 1
 
@@ -53,6 +46,11 @@ def shard_count(setup: Setup, expert: bool) -> int:
 def optimizer_state_bytes(setup: Setup) -> int:
     """Per element: Adam's two moments, and a master weight unless the weight is fp32 itself."""
     return ELEMENT_BYTES["fp32"] * (2 if setup.dtype == "fp32" and setup.request.job.zero < 3 else 3)
+
+
+def second_copy_bytes(setup: Setup, narrow_elements: int) -> int:
+    """Of narrow weights: what the framework keeps beside them."""
+    return bytes_of(narrow_elements, setup.dtype if setup.request.framework.wide_weights else setup.request.job.dtype)
 
 
 def offloaded_bytes(setup: Setup) -> int:
@@ -77,7 +75,8 @@ def holdings_of(setup: Setup, blocks: Blocks, pipeline_rank: int) -> Holdings:
                 is_shared = layer.name in tied and parameter in shared
                 if layer.name in tied and not is_shared and parameter in setup.model.ties:
                     continue  # it uses a copy that is on this rank already
-                member = Member(parameter, held.elements, is_shared)
+                row_elements = held.elements // held.rows if setup.request.framework.shard_by_rows else 1
+                member = Member(parameter, held.elements, is_shared, row_elements)
                 (tables if held.looked_up else members[held.expert]).append(member)
                 touched_elements += min(held.elements, held.looked_up * setup.microbatches)
                 narrow_elements += held.elements * held.narrow

@@ -1,11 +1,13 @@
 """Whether a strategy can run a job, and if not, which values would."""
 
 import math
+import re
 
 from stg.errors import InputError, listing, unknown
 from stg.model.model import Model
 from stg.model.ops import KINDS
 from stg.model.rearrange import kv_heads_of, rearranged
+from stg.model.recompute import PER_OP
 from stg.parallel.schedules import SPLIT_BACKWARD, V_SHAPED
 from stg.synth.request import Request
 from stg.synth.strategy import Strategy
@@ -107,7 +109,8 @@ def _check_pipeline(request: Request, strategy: Strategy) -> None:
     microbatches = request.global_batch // per_microbatch
     if pp * vpp > blocks:
         workable = (n for n in divisors(request.job.gpus // strategy.tp) if n * vpp <= blocks)
-        fix = f"--vpp {blocks // pp} or less" if pp <= blocks else f"--pp {listing(workable) or 1}"
+        fewer_chunks = pp <= blocks and strategy.schedule not in V_SHAPED
+        fix = f"--vpp {blocks // pp} or less" if fewer_chunks else f"--pp {listing(workable) or 1}"
         raise InputError(
             f"pp {pp} x vpp {vpp} gives {pp * vpp} stages, but {request.model.spec.name} has only {blocks} blocks, "
             f"embedding and head included. Use {fix}."
@@ -205,13 +208,22 @@ def _check_experts(request: Request, strategy: Strategy) -> None:
         raise InputError("experts need sequence parallelism when tp is above 1, so that no token is routed twice")
 
 
+def _names(text: str) -> list[str]:
+    return re.findall(r"[^\s,+]+", text)
+
+
 def selected_steps(request: Request) -> frozenset[str]:
-    return frozenset(filter(None, (name.strip() for name in request.framework.selective.split(","))))
+    framework = request.framework
+    return frozenset(
+        step for name in _names(framework.selective) for step in _names(framework.selections.get(name, name))
+    )
 
 
 def _check_selective(request: Request, strategy: Strategy) -> None:
     steps = [op.step for op in rearranged(request.model, strategy.tp, strategy.dp).ops]
     if request.job.recompute == "selective":
         known = dict.fromkeys([*(kind.op_class for kind in KINDS.values()), *steps])
-        for name in sorted(selected_steps(request) - known.keys()):
-            raise InputError(f"framework.selective: {unknown('op class or step', name, known)}")
+        selections = request.framework.selections
+        known |= {name: None for name, text in selections.items() if known.keys() & _names(text)} | {PER_OP: None}
+        for name in (name for name in _names(request.framework.selective) if name not in known):
+            raise InputError(f"framework.selective: {unknown('op class or step of this model', name, known)}")

@@ -38,6 +38,13 @@ def group_size(setup: Setup, group: str) -> int:
     return setup.mesh.size(GROUPS[group][0])
 
 
+def shard_group(setup: Setup, expert: bool) -> str:
+    """The ranks that share out a bucket: all its replicas, or under hybrid sharding some of them."""
+    if setup.request.job.shard_group:
+        return "eshard" if expert else "shard"
+    return "edp" if expert else "dp"
+
+
 @lru_cache(maxsize=64)
 def _group_span(setup: Setup, group: str) -> Span:
     """Placement cuts every group evenly, so the first of a kind stands for all."""

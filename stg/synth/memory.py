@@ -2,9 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 
-from stg.parallel.schedules import PassKind, schedule
-from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes
+from stg.parallel.schedules import PassKind
+from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes, second_copy_bytes
 from stg.synth.pieces import Footprint, LoweredLayers
 from stg.synth.setup import Setup
 from stg.units import ELEMENT_BYTES, bytes_of
@@ -16,10 +17,11 @@ class Memory:
     gradients_bytes: int
     optimizer_bytes: int
     activations_bytes: int
+    slack_bytes: int  # reserved by the allocator, but not in use
 
     @property
     def peak_bytes(self) -> int:
-        return self.weights_bytes + self.gradients_bytes + self.optimizer_bytes + self.activations_bytes
+        return sum(vars(self).values())
 
 
 def _pass_footprint(setup: Setup, lowered: LoweredLayers, stage: int, kind: PassKind) -> Footprint:
@@ -46,10 +48,9 @@ def _telling_microbatches(setup: Setup, quick: bool) -> int:
 
 
 def _activations_bytes(setup: Setup, lowered: LoweredLayers, pipeline_rank: int, microbatches: int) -> int:
-    strategy = setup.strategy
     footprints: dict[tuple[int, PassKind], Footprint] = {}
     level = peak = 0
-    for stage, _, kind in schedule(strategy.schedule, pipeline_rank, strategy.pp, strategy.vpp, microbatches):
+    for stage, _, kind in chain.from_iterable(setup.turns(pipeline_rank, microbatches)):
         if (stage, kind) not in footprints:
             footprints[stage, kind] = _pass_footprint(setup, lowered, stage, kind)
         footprint = footprints[stage, kind]
@@ -71,13 +72,19 @@ def memory_of(
         largest = [elements for _, elements in units.most_common(2)]
         # Beside the shards, a unit's gradient is whole until it is reduced.
         deferred = job.zero == 3 and setup.strategy.pp > 1
-        gradients = holdings.updated_elements + (holdings.elements if deferred else sum(largest[:1]))
+        whole = holdings.elements if deferred else sum(largest[:1])
+        if setup.pairs_passes:  # a pair reduces nothing until it ends
+            whole = max(whole, *(sum(bucket.elements for bucket in stage) for stage in holdings.buckets.values()))
+        gradients = holdings.updated_elements + whole
         if setup.reshards_weights:
             weights = sum(largest)  # the unit that runs, and the one that is prefetched
-    narrow_bytes = bytes_of(holdings.narrow_elements * weights // max(holdings.elements, 1), job.dtype)
+    narrow = holdings.narrow_elements * weights // max(holdings.elements, 1)
+    narrow_bytes = bytes_of(narrow, job.dtype) + second_copy_bytes(setup, narrow)
+    activations_bytes = _activations_bytes(setup, lowered, pipeline_rank, _telling_microbatches(setup, quick))
     return Memory(
-        weights * setup.element_bytes + narrow_bytes + holdings.tables.elements * ELEMENT_BYTES["fp32"],
+        (weights - narrow) * setup.element_bytes + narrow_bytes + holdings.tables.elements * ELEMENT_BYTES["fp32"],
         (gradients + holdings.touched_elements) * ELEMENT_BYTES[setup.gradient_dtype],
         holdings.updated_elements * (optimizer_state_bytes(setup) - offloaded_bytes(setup)),
-        _activations_bytes(setup, lowered, pipeline_rank, _telling_microbatches(setup, quick)),
+        activations_bytes,
+        round(activations_bytes * setup.request.framework.allocator_slack),
     )

@@ -1,20 +1,26 @@
 """What a job would do on the real machine: its step time and memory, and where they go."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from stg.parallel.schedules import PassKind
 from stg.sim.engine import run_trace
 from stg.sim.stream_rules import StreamRules
 from stg.synth.holdings import Holdings, holdings_of
 from stg.synth.memory import Memory, memory_of
+from stg.synth.pass_timing import KERNEL_TIMES
 from stg.synth.pieces import Blocks, by_layer, lower_blocks
 from stg.synth.setup import Setup
 from stg.synth.skew import Skew
-from stg.synth.step import PASS_CLASS, step_trace
+from stg.synth.step import PASS_CLASS, distinct_nodes, step_trace
 from stg.synth.stragglers import with_stragglers
 from stg.trace.trace import Trace
+
+# Simulating more skewed nodes than this takes over a few seconds.
+MAX_SKEWED_NODES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -83,14 +89,29 @@ class Prediction:
         job = self.setup.request.job
         if not (job.stragglers or job.jitter or self.skew):
             return self.even_time
+        if self.skew and self.rounds_skew_up:
+            skewed_ns = Prediction(self.skew.as_busiest()).even_time.total_ns
+            return replace(self.even_time, stragglers_ns=skewed_ns - self.even_time.total_ns)
         # Ranks of unequal speed wait for each other inside the layers, which an outline cannot show.
         return replace(
             self.even_time, stragglers_ns=run_trace(self.trace(), StreamRules()).time_ns - self.even_time.total_ns
         )
 
-    @cached_property
+    @property
+    def rounds_skew_up(self) -> bool:
+        """Whether `time` takes every rank for the busiest, since there are too many to simulate."""
+        job = self.setup.request.job
+        plain_skew = self.skew is not None and not (job.stragglers or job.jitter)
+        return plain_skew and distinct_nodes(self.setup, self.blocks, self.skew) > MAX_SKEWED_NODES
+
+    @property
     def even_time(self) -> StepTime:
         """With every rank at full speed."""
+        return self._outline[0]
+
+    @cached_property
+    def _outline(self) -> tuple[StepTime, int]:
+        """With the busiest pipeline rank."""
         setup = self.setup
         run = run_trace(step_trace(setup, self.blocks, self.holdings, outline=True), StreamRules())
         assert run.finished, "a schedule deadlocked"
@@ -103,8 +124,7 @@ class Prediction:
             optimizer.append(template.duration_ns[(template.column("slot") < 0) & ~passes])
             last_pass_ends.append(int(timeline.finish_ns[passes].max()))
         rank = int(np.argmax(busy))
-        lowered = [self.blocks[layer.block] for stage in setup.stages_of(rank) for layer in setup.stages[stage]]
-        compute_ns = setup.microbatches * sum(block.compute_ns for block in lowered)
+        compute_ns = sum(self._kernel_ns(rank).values())
         zeroing_ns, updating_ns = int(optimizer[rank][:1].sum()), int(optimizer[rank][1:].sum())
         tail_ns = run.time_ns - max(last_pass_ends)
         updating_ns = min(updating_ns, tail_ns)  # an early stage's update can run while the pipeline drains
@@ -117,7 +137,22 @@ class Prediction:
             gaps_ns - gathering_ns,
             tail_ns - updating_ns + gathering_ns,
             zeroing_ns + updating_ns,
-        )
+        ), rank
+
+    @cached_property
+    def kernel_ns(self) -> dict[str, int]:
+        """The parts of `StepTime.compute_ns`."""
+        return self._kernel_ns(self._outline[1])
+
+    def _kernel_ns(self, rank: int) -> dict[str, int]:
+        setup = self.setup
+        counts = Counter(layer.block for stage in setup.stages_of(rank) for layer in setup.stages[stage])
+        kinds: tuple[PassKind, ...] = ("forward", "backward")
+        pieces = [(self.blocks[block].pieces[kind], count) for block, count in counts.items() for kind in kinds]
+        return {
+            part: setup.microbatches * sum(count * piece.kernel_ns[part] for piece, count in pieces)
+            for part in KERNEL_TIMES
+        }
 
     @property
     def tokens_per_s_per_gpu(self) -> float:

@@ -16,9 +16,11 @@ class Program:
         self._cursor = self._builder.add(part, self._cursor, prefix, tag)
         return self._cursor
 
-    def beside(self, part: Template, prefix: str = "", tag: int = 0, after: Sequence[int] = ()) -> list[int]:
-        """Start once the main line has come this far, without holding it up."""
-        stream = part.works[0].stream
+    def beside(
+        self, part: Template, prefix: str = "", tag: int = 0, after: Sequence[int] = (), lane: str = ""
+    ) -> list[int]:
+        """Start once the main line has come this far, without holding it up. Streams of one `lane` take turns."""
+        stream = lane or part.works[0].stream
         awaited = [*self._cursor, *self._side_streams.get(stream, ()), *after]
         self._side_streams[stream] = self._builder.add(part, awaited, prefix, tag)
         return self._side_streams[stream]

@@ -16,7 +16,7 @@ from stg.model.model import Layer, Model, Parameter
 from stg.model.rearrange import rearranged
 from stg.parallel.layout import Layout, Plan, make_wishes
 from stg.parallel.mesh import Mesh
-from stg.parallel.schedules import rank_of_stage
+from stg.parallel.schedules import Turn, rank_of_stage, turns
 from stg.parallel.stages import split_stages
 from stg.parallel.steps import Compute
 from stg.synth.legality import check_strategy
@@ -53,10 +53,30 @@ class Setup:
     def stages_of(self, pipeline_rank: int) -> list[int]:
         return [stage for stage in range(len(self.stages)) if self.rank_of_stage(stage) == pipeline_rank]
 
+    @property
+    def pairs_passes(self) -> bool:
+        strategy = self.strategy
+        overlaps = self.request.framework.overlap_all_to_all and strategy.schedule == "interleaved"
+        return strategy.ep > 1 and (overlaps or strategy.schedule == "dualpipev")
+
+    def turns(self, pipeline_rank: int, microbatches: int) -> list[Turn]:
+        strategy = self.strategy
+        return turns(strategy.schedule, pipeline_rank, strategy.pp, strategy.vpp, microbatches, self.pairs_passes)
+
     @cached_property
     def reshards_weights(self) -> bool:
         """FSDP frees a layer's weights after each use, except in a pipeline, which would gather them too often."""
         return self.request.job.zero == 3 and self.strategy.pp == 1
+
+    @property
+    def reduces_every_microbatch(self) -> bool:
+        return self.request.job.zero == 2 or self.reshards_weights
+
+    @property
+    def gathers_ahead(self) -> bool:
+        """Whether a step starts by gathering its weights, rather than ending so."""
+        zero = self.request.job.zero
+        return zero == 3 or (zero > 0 and self.request.framework.overlap_param_gather)
 
     @cached_property
     def tied_holders(self) -> dict[Parameter, dict[int, Parameter]]:

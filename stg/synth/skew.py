@@ -7,6 +7,7 @@ order of the ranks' loads. Every rank's tokens, in every microbatch, follow the 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 
 import numpy as np
@@ -71,6 +72,11 @@ class Skew:
         tiers = setup.placement.coordinates(self._offsets).T
         tiered = setup.request.job.collectives == "tiered"
         self._extents = [len(set(places)) for places in tiers.tolist() if any(places)] if tiered else [ep]
+
+    def as_busiest(self) -> Setup:
+        """Even routing in which every rank has the busiest one's load. Each exchange waits for that one anyway."""
+        most = max(map(max, self.loads.values()))
+        return replace(self.setup, room=Fraction(most, self.setup.even_load))
 
     def distinct_nodes(self, even_nodes: int) -> int:
         blocks = (self.blocks[layer.block] for layer in self.setup.model.layers)

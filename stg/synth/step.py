@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from stg.errors import InputError
 from stg.model.model import Layer
-from stg.parallel.schedules import Pass, PassKind, Turn, turns
+from stg.parallel.schedules import Pass, PassKind, Turn
 from stg.synth.data_parallel import DataParallel
 from stg.synth.holdings import Holdings
+from stg.synth.kernel_times import COMPUTE_STREAM
 from stg.synth.links import bind, message_work
 from stg.synth.meanings import Boundary
 from stg.synth.pairing import named_for, paired, pairing_order
-from stg.synth.pieces import COMPUTE_STREAM, Blocks, LoweredLayers, by_layer
+from stg.synth.pieces import Blocks, LoweredLayers, by_layer
 from stg.synth.program import Program
 from stg.synth.setup import Setup
 from stg.synth.skew import Skew
@@ -25,6 +26,12 @@ MAX_DISTINCT_NODES = 20_000_000
 PASS_CLASS = "pass"
 
 
+def distinct_nodes(setup: Setup, blocks: Blocks, skew: Skew | None) -> int:
+    pieces = (blocks[layer.block].pieces[kind] for layer in setup.model.layers for kind in ("forward", "backward"))
+    nodes = setup.microbatches * sum(len(piece.template) for piece in pieces)
+    return skew.distinct_nodes(nodes) if skew else nodes
+
+
 def step_trace(
     setup: Setup, blocks: Blocks, holdings: Sequence[Holdings], skew: Skew | None = None, outline: bool = False
 ) -> Trace:
@@ -34,9 +41,7 @@ def step_trace(
     nanosecond, because a layer waits only for ranks that run the same layer at the same time.
     """
     if not outline:
-        pieces = (blocks[layer.block].pieces[kind] for layer in setup.model.layers for kind in ("forward", "backward"))
-        nodes = setup.microbatches * sum(len(piece.template) for piece in pieces)
-        nodes = skew.distinct_nodes(nodes) if skew else nodes
+        nodes = distinct_nodes(setup, blocks, skew)
         if nodes > MAX_DISTINCT_NODES:
             raise InputError(
                 f"the distinct ranks of this job have {nodes:,} nodes; the limit is {MAX_DISTINCT_NODES:,}. "
@@ -79,12 +84,12 @@ class _RankStep:
         self.pairs: dict[tuple[int, ...], Template] = {}
 
     def template(self) -> Template:
-        setup, strategy = self.setup, self.setup.strategy
+        setup = self.setup
         self.update.zero_gradients()
-        for turn in turns(strategy.schedule, self.rank, strategy.pp, strategy.vpp, setup.microbatches):
+        for turn in setup.turns(self.rank, setup.microbatches):
             for scheduled in turn:
                 self.message(Kind.RECV, scheduled)
-            if len(turn) == 2 and strategy.ep > 1:
+            if len(turn) == 2 and setup.pairs_passes:
                 self.run_pair(turn)
                 continue
             for scheduled in turn:
@@ -122,6 +127,8 @@ class _RankStep:
             )
             order, elapsed_ns = pairing_order(*even)
             self.pairs[key] = _outlined("pair", elapsed_ns) if self.outline else paired(own[0], own[1], order)
+        for position in range(len(layers := self.layers_of(turn[0]))):
+            self.data_parallel.before(turn[0], layers, position)
         self.program.then(named_for(self.pairs[key], [f"mb{scheduled.microbatch}." for scheduled in turn]))
         for scheduled in turn:
             self.message(Kind.SEND, scheduled)

@@ -10,7 +10,7 @@ from stg.model.graph import Role, Tensor
 from stg.model.model import Layer
 from stg.parallel.schedules import PassKind
 from stg.parallel.steps import Reshard, Shift, Value
-from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes
+from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes, second_copy_bytes
 from stg.synth.kernels import Kernel
 from stg.synth.pieces import Blocks
 from stg.synth.setup import Setup
@@ -69,7 +69,8 @@ class TensorNames:
         changes = {}
         for number, work in enumerate(piece.template.works):
             launch = work.meaning
-            assert isinstance(launch, Kernel | Reshard | Shift)
+            if not isinstance(launch, Kernel | Reshard | Shift):
+                continue
             # Gradients are added into buffers that are there already.
             added = [value for value in launch.outputs if not names[value].startswith(".")]
             made = [value for value in launch.outputs if value not in added and work.kind is not Kind.SEND]
@@ -82,14 +83,14 @@ class TensorNames:
         setup, holdings = self.setup, self.holdings
         sizes = {
             "optimizer_state": holdings.updated_elements * (optimizer_state_bytes(setup) - offloaded_bytes(setup)),
-            "wide_copies_of_narrow_weights": holdings.narrow_elements * setup.element_bytes,
+            "second_copies_of_narrow_weights": second_copy_bytes(setup, holdings.narrow_elements),
         }
         for stage in self.holdings.buckets:
             for layer in self.setup.stages[stage]:
                 sharded, names = self.blocks[layer.block].sharded, self.names(layer)
                 for value in (*sharded.parameters.values(), *sharded.gradients.values()):
                     sizes[names[value]] = self.blocks[layer.block].widths.bytes(value)
-        for (name, tensor), _, _ in holdings.tables.members:  # only the touched rows have a gradient
+        for (name, tensor), _, *_ in holdings.tables.members:  # only the touched rows have a gradient
             gradient = f"{name}.{tensor.name}:grad"
             sizes[gradient] = sizes[gradient] * holdings.touched_elements // holdings.tables.elements
         return tuple((name, size) for name, size in sizes.items() if size)

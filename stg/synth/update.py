@@ -6,9 +6,9 @@ from dataclasses import replace
 from stg.collective import Collective
 from stg.parallel.buckets import Member
 from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes, shard_count
+from stg.synth.kernel_times import cast_bytes, streaming_work
 from stg.synth.links import collective_work, group_size, tie_reduce_work
 from stg.synth.meanings import Chore, SharedGradients
-from stg.synth.pieces import kernel_work
 from stg.synth.program import Program
 from stg.synth.setup import Setup
 from stg.trace.template import Kind, Work, single
@@ -30,9 +30,9 @@ class Update:
         self.setup, self.holdings, self.program, self.resident = setup, holdings, program, resident
         self.gradient_bytes = ELEMENT_BYTES[setup.gradient_dtype]
 
-    def kernel(self, name: str, meaning: Chore, flops: int, moved_bytes: int) -> None:
+    def kernel(self, name: str, meaning: Chore | None, flops: int, moved_bytes: int) -> None:
         if flops:
-            work, duration_ns = kernel_work(self.setup, name, "optimizer", "fp32", flops, moved_bytes)
+            work, duration_ns = streaming_work(self.setup, name, "optimizer", "fp32", flops, moved_bytes)
             self.program.then(single(replace(work, reads=self.resident, meaning=meaning), duration_ns))
 
     def all_reduce(self, name: str, meaning: object, group: str, size_bytes: int) -> None:
@@ -70,6 +70,8 @@ class Update:
             "adam", "adam", ADAM_FLOPS * elements, elements * (self.gradient_bytes + 2 * state_bytes + weight_bytes)
         )
         self.kernel("sparse_sgd", "sgd", 2 * touched, touched * (self.gradient_bytes + 2 * ELEMENT_BYTES["fp32"]))
+        if narrow := self.holdings.narrow_elements // (shard_count(setup, False) if setup.reshards_weights else 1):
+            self.kernel("weights.cast", None, narrow, cast_bytes(setup, narrow))
         self.move_state(Kind.MEMORY_STORE, "store", elements * offloaded_bytes(setup))
 
     def move_state(self, kind: Kind, verb: str, size_bytes: int) -> None:

@@ -14,11 +14,12 @@ from stg.units import bytes_of
 
 
 class Widths:
-    def __init__(self, setup: Setup, sharded: ShardedBlock, repeated: bool) -> None:
+    def __init__(self, setup: Setup, sharded: ShardedBlock, inner: bool) -> None:
         self.setup = setup
         self.narrow_steps: set[Step] = set()
         self.narrow: set[Value] = set()
-        if setup.request.job.dtype == setup.dtype or not repeated:
+        self.kept_narrow: set[Value] = set()  # these may come wide, but only their casts are kept
+        if setup.request.job.dtype == setup.dtype or not inner:
             return
         steps = [*sharded.forward.steps, *sharded.backward.steps]
         products = [step for step in steps if isinstance(step, Compute) and step.op.kind == "einsum"]
@@ -39,6 +40,7 @@ class Widths:
         self.narrow |= {v for v in sharded.parameters.values() if self.narrow_steps.intersection(readers[v])}
         # A sum is reduced in full width, and so is what passes to the next block.
         self.narrow -= {value for value in self.narrow if value.layout.partial or value is sharded.forward.output}
+        self.kept_narrow = set(self.narrow)
         self.narrow -= {step.result for step in steps if isinstance(step, Reshard) and step not in self.narrow_steps}
 
     def dtype(self, value: Value, reader: Step | None = None) -> str:
@@ -50,6 +52,11 @@ class Widths:
         if value in self.narrow or reader in self.narrow_steps:
             return self.setup.request.job.dtype
         return value.tensor.dtype or self.setup.dtype
+
+    def kept_bytes(self, value: Value) -> int:
+        if value not in self.kept_narrow:
+            return self.bytes(value)
+        return bytes_of(self.setup.local_elements(value.tensor.dims, value.layout), self.setup.request.job.dtype)
 
     def bytes(self, value: Value, reader: Step | None = None) -> int:
         return bytes_of(self.setup.local_elements(value.tensor.dims, value.layout), self.dtype(value, reader))

@@ -1,0 +1,224 @@
+"""The constants of devices and links, fitted to half of the measured shapes and scored on the other half."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from constants import Constant, settings
+from measurements import (
+    Attention,
+    Exchange,
+    Gemm,
+    captured_kernels,
+    log_collectives,
+    table_attention,
+    table_collectives,
+    table_gemms,
+)
+from scipy.optimize import least_squares
+
+from stg.collective import Collective
+from stg.hardware.kernel_cost import AttentionShape, Product, attention_ns, product_ns
+from stg.hardware.network_cost import Span, collective_ns, span_of
+from stg.hardware.placement import Placement, place
+from stg.hardware.topology import Topology, load_topology
+from stg.inputs.presets import with_changes
+from stg.units import bytes_of
+
+MOST_FITTED = 1200  # measurements; more only slow the fit
+LARGE_NS = 100e3  # kernels this long are what a training step is made of, so count for more
+# The presets that take each measured device's constants.
+HOPPER = {"dgx-h100": 1.0, "dgx-h200": 1.0, "h100-96gb": 1.0}
+BLACKWELL = {"nvl72": 1.0, "gb300-nvl72": 1.0, "dgx-b200": 1.0}
+B200_EFFICIENCY = {"dgx-b200": 78 / 73}  # the best matmuls of a B200 and a GB200, as shares of their peaks
+DEVICES = {"a100_sxm": {"dgx-a100": 1.0}, "h100_sxm": HOPPER, "gb200": BLACKWELL}
+
+Cost = Callable[..., float]
+
+
+@dataclass
+class Part:
+    kind: str
+    name: str
+    preset: str
+    cost: Cost
+    measured: Sequence[Any]
+    constants: Sequence[Constant] = ()
+    # Of the software that took the measurements, which stg does not model: where their fit starts.
+    nuisances: Sequence[float] = ()
+    halves: bool = True
+    errors: list[float] = field(default_factory=list)  # on what the fit did not see
+    large_errors: list[float] = field(default_factory=list)
+
+
+def gemm_ns(topology: Topology, gemm: Gemm, cast_ns: float = 0, cast_ns_each: float = 0) -> float:
+    """The narrow tables time vLLM's cast of the input along with the product."""
+    dtype, rows, columns, depth, _ = gemm
+    moved_bytes = bytes_of((rows + columns) * depth, dtype) + 2 * rows * columns
+    return (
+        product_ns(topology.device, dtype, Product(rows, columns, depth), moved_bytes)
+        + cast_ns
+        + cast_ns_each * rows * depth
+    )
+
+
+def forward_attention_ns(topology: Topology, one: Attention, portable: bool = False) -> float:
+    shape = AttentionShape(one.batch * one.heads, one.length, one.length / 2, one.length, one.width)
+    flops, moved_bytes = (
+        2 * shape.heads * one.length**2 * one.width,
+        4 * one.batch * one.length * (one.heads + one.kv_heads) * one.width,
+    )
+    return attention_ns(topology.device, "bf16", shape, flops, moved_bytes, backward=False, portable=portable)
+
+
+@lru_cache(maxsize=16)
+def _placed(topology: Topology, gpus: int) -> tuple[Placement, Span]:
+    placement = place(topology, gpus)
+    return placement, span_of(placement, np.arange(gpus))
+
+
+def exchange_ns(topology: Topology, one: Exchange) -> float:
+    input_bytes = -(-one.whole_bytes // (one.gpus if one.collective is Collective.ALL_GATHER else 1))
+    return collective_ns(*_placed(topology, one.gpus), one.collective, input_bytes)
+
+
+def _constants(section: str, presets: Mapping[str, float], **priors: float) -> list[Constant]:
+    scaled = {name: factor * B200_EFFICIENCY.get(name, 1) for name, factor in presets.items()}
+    return [
+        Constant(
+            f"topology.{section}.{key}",
+            scaled if key in ("gemm_efficiency", "attention_efficiency") else presets,
+            prior,
+        )
+        for key, prior in priors.items()
+    ]
+
+
+def _kernel_parts(shared: Path) -> Iterator[Part]:
+    for system, presets in DEVICES.items():
+        preset, device = next(iter(presets)), partial(_constants, "device", presets)
+        constants = device(gemm_efficiency=0.8, gemm_ramp=100, kernel_latency=2.5, memory_efficiency=0.8)
+        yield Part("GEMM", f"{system} bf16", preset, gemm_ns, table_gemms(shared, system, "bf16"), constants)
+        for dtype in ("fp8", "nvfp4"):
+            if gemms := table_gemms(shared, system, dtype):
+                constants = device(fp4_efficiency=0.8) if dtype == "nvfp4" else []
+                yield Part("GEMM", f"{system} {dtype}", preset, gemm_ns, gemms, constants, (5e3, 5e-3))
+        constants = device(attention_efficiency=0.55, attention_ramp=200)
+        yield Part("Attention", system, preset, forward_attention_ns, table_attention(shared, system), constants)
+    portable = partial(forward_attention_ns, portable=True)
+    for name, presets in (("h100", HOPPER), ("mi300", {"mi300x": 1.0})):
+        preset, device = next(iter(presets)), partial(_constants, "device", presets)
+        gemms, attention = captured_kernels(shared, f"{name}-qwen-0.5b")
+        yield Part(
+            "GEMM",
+            f"{name} captured",
+            preset,
+            gemm_ns,
+            gemms,
+            device(gemm_efficiency=0.5) * (name == "mi300"),
+            halves=False,
+        )
+        yield Part(
+            "Attention",
+            f"{name} captured",
+            preset,
+            portable,
+            attention,
+            device(portable_attention_efficiency=0.3),
+            halves=False,
+        )
+
+
+def _collective_parts(shared: Path) -> Iterator[Part]:
+    link = {"efficiency": 0.8, "latency": 1, "startup": 7, "ramp": 20, "own_share": 0.4}
+    for table, presets, in_switch in (
+        ("a100_sxm_nccl_2.27.3", {"dgx-a100": 1.0}, {}),
+        ("h100_sxm_nccl_2.29.2", HOPPER, {"in_switch_efficiency": 0.65}),
+        ("b200_sxm_nccl_2.29.2", dict(reversed(BLACKWELL.items())), {"in_switch_efficiency": 0.55}),
+    ):
+        constants = _constants("scale_up", presets, **link, **in_switch)
+        yield Part("Collective", table, next(iter(presets)), exchange_ns, table_collectives(shared, table), constants)
+    everywhere = HOPPER | BLACKWELL | {"dgx-a100": 1.0, "mi300x": 1.0}
+    measured = list(log_collectives(shared, "h100-10node-80gpu", 80))
+    yield Part(
+        "Collective",
+        "h100-10node-80gpu",
+        "dgx-h100",
+        exchange_ns,
+        measured,
+        _constants("scale_out", everywhere, latency=5),
+    )
+    yield Part(
+        "Collective",
+        "gb200_nccl_2.29.2",
+        "nvl72",
+        exchange_ns,
+        table_collectives(shared, "gb200_nccl_2.29.2"),
+        halves=False,
+    )
+    for folder, preset, gpus in (
+        ("a100-8gpu-old-layout", "dgx-a100", 8),
+        ("dgx-h100-8gpu", "dgx-h100", 8),
+        ("h100-1node-4gpu", "dgx-h100", 4),
+        ("h100-1node-8gpu", "dgx-h100", 8),
+        ("h100-2node-16gpu", "dgx-h100", 16),
+        ("b200-lambda", "dgx-b200", 16),
+    ):
+        yield Part("Collective", folder, preset, exchange_ns, list(log_collectives(shared, folder, gpus)), halves=False)
+
+
+def _shape_hash(measurement: Sequence[Any]) -> int:
+    """By shape alone, so that a shape which was measured twice is never on both sides."""
+    return zlib.crc32(repr(tuple(measurement[:-1])).encode()) >> 8
+
+
+def _log_errors(
+    part: Part, values: Mapping[Constant, float], nuisances: Sequence[float], measured: Sequence[Any]
+) -> Any:
+    changes = {key.removeprefix("topology."): value for key, value in settings(values, part.preset).items()}
+    # A kernel that is timed alone is over before the clock has to drop.
+    topology = with_changes(_preset(part.preset), changes | {"device.sustained_clock": 1}, "topology")
+    return np.log([part.cost(topology, one, *nuisances) / one.time_ns for one in measured])
+
+
+_preset = lru_cache(load_topology)
+
+
+def _fit(part: Part, known: dict[Constant, float]) -> Sequence[float]:
+    """Adds the part's constants to `known`, and returns its nuisances."""
+    seen = sorted((one for one in part.measured if not part.halves or _shape_hash(one) % 2), key=_shape_hash)[
+        :MOST_FITTED
+    ]
+    weights = np.array([2.5 if one.time_ns > LARGE_NS else 1.0 for one in seen])
+    count = len(part.constants)
+
+    def residuals(logs: Any) -> Any:
+        values = dict(zip(part.constants, np.exp(logs).tolist(), strict=False))
+        return weights * _log_errors(part, known | values, np.exp(logs[count:]), seen)
+
+    start = np.log([*(constant.prior for constant in part.constants), *part.nuisances])
+    if not len(start):
+        return ()
+    most = [0 if constant.key.endswith("efficiency") else math.log(constant.prior * 20) for constant in part.constants]
+    bounds = (start - 5, [*most, *(np.inf for _ in part.nuisances)])
+    # The tables have outliers of several times, where a clock dropped.
+    found = np.exp(
+        least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=0.05, diff_step=1e-3, ftol=1e-5).x
+    )
+    known.update(zip(part.constants, found.tolist(), strict=False))
+    return found[count:].tolist()
+
+
+def fit_parts(shared: Path) -> tuple[list[Part], dict[Constant, float]]:
+    parts, known = [*_kernel_parts(shared), *_collective_parts(shared)], {}
+    for part in parts:
+        nuisances = _fit(part, known)
+        unseen = [one for one in part.measured if (not _shape_hash(one) % 2 if part.halves else not part.constants)]
+        part.errors = np.abs(np.expm1(_log_errors(part, known, nuisances, unseen))).tolist()
+        part.large_errors = [error for error, one in zip(part.errors, unseen, strict=True) if one.time_ns > LARGE_NS]
+    return parts, known

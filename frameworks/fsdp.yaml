@@ -1,0 +1,32 @@
+schema_version: 1
+description: PyTorch's FSDP in eager mode, with FlashAttention-2
+gradient_dtype: fp32
+vocab_multiple: 1
+fuse_projections: true
+regather_inputs: false
+defer_replicated_gradients: false
+log_every_step: false
+overlap_grad_reduce: true
+overlap_param_gather: true
+tp_overlap: false
+# Under ZeRO 0 and 1 alone: the 25 MiB of PyTorch's DistributedDataParallel.
+bucket_elements: 6_553_600
+bucket_elements_per_rank: 1
+attention: portable
+compiled: false
+eager_loss: false
+rerun_whole: true
+weight_copies: true
+selective: op
+selections:
+  core_attn: attention
+# Fitted: see docs/accuracy.md.
+gemm_factor: 1.02
+attention_factor: 1.36
+streaming_factor: 1.41
+cast_factor: 1.31
+overlap_cost: 0.398
+launch_interval: 25 us
+expert_factor: 1.41
+allocator_slack: 0.08
+job: {zero: 3}

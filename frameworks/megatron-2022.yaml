@@ -1,0 +1,28 @@
+schema_version: 1
+description: Megatron-LM of 2021 and 2022, with unfused attention and no overlap
+gradient_dtype: fp32
+vocab_multiple: 128
+fuse_projections: true
+regather_inputs: true
+defer_replicated_gradients: true
+log_every_step: true
+overlap_grad_reduce: false
+overlap_param_gather: false
+tp_overlap: false
+bucket_elements: 40_000_000
+bucket_elements_per_rank: 1_000_000
+attention: unfused
+compiled: true
+eager_loss: true
+selective: attention
+selections:
+  core_attn: attention
+# Fitted: see docs/accuracy.md.
+gemm_factor: 1
+attention_factor: 0.961
+streaming_factor: 1.05
+cast_factor: 1.31
+overlap_cost: 0.398
+launch_interval: 25 us
+expert_factor: 1.41
+allocator_slack: 0.08
