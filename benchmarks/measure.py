@@ -45,8 +45,10 @@ class Targets:
 
     def __init__(self) -> None:
         self.missed = 0
+        self.rows: list[tuple[str, str, str]] = []
 
     def report(self, what: str, figure: str, target: str = "", met: bool = True) -> None:
         verdict = f"  [{'met' if met else 'MISSED'}: {target}]" if target else ""
         print(f"{what}: {figure}{verdict}", flush=True)
+        self.rows.append((what, figure, target + ", missed" * (not met)))
         self.missed += not met

@@ -20,13 +20,13 @@ weight_copies: true
 selective: op
 selections:
   core_attn: attention
-# Fitted: see docs/accuracy.md.
-gemm_factor: 1.02
-attention_factor: 1.36
-streaming_factor: 1.41
-cast_factor: 1.31
-overlap_cost: 0.398
 launch_interval: 25 us
-expert_factor: 1.41
-allocator_slack: 0.08
+# Fitted: see docs/accuracy.md.
+gemm_factor: 1.05
+attention_factor: 1.37
+streaming_factor: 1.08
+cast_factor: 1.28
+overlap_cost: 0.424
+expert_factor: 1.48
+allocator_slack: 0.0476
 job: {zero: 3}

@@ -17,12 +17,12 @@ eager_loss: true
 selective: attention
 selections:
   core_attn: attention
+launch_interval: 25 us
 # Fitted: see docs/accuracy.md.
 gemm_factor: 1
 attention_factor: 0.961
-streaming_factor: 1.05
-cast_factor: 1.31
-overlap_cost: 0.398
-launch_interval: 25 us
-expert_factor: 1.41
-allocator_slack: 0.08
+streaming_factor: 1.08
+cast_factor: 1.28
+overlap_cost: 0.424
+expert_factor: 1.48
+allocator_slack: 0.0476

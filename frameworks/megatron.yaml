@@ -21,12 +21,12 @@ selections:
   layernorm: attn.norm, mlp.norm
   moe_act: moe.act
   mla_up_proj: attn.q_plain, attn.q_rope, attn.k, attn.v, attn.rope_q.rope1, attn.rope_k.rope1, attn.rope_q, attn.rope_k
+launch_interval: 25 us
 # Fitted: see docs/accuracy.md.
 gemm_factor: 1
-attention_factor: 0.854
-streaming_factor: 1.11
-cast_factor: 1.31
-overlap_cost: 0.398
-launch_interval: 25 us
-expert_factor: 1.41
-allocator_slack: 0.08
+attention_factor: 0.86
+streaming_factor: 1.08
+cast_factor: 1.28
+overlap_cost: 0.424
+expert_factor: 1.48
+allocator_slack: 0.0476

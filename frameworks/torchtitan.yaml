@@ -21,13 +21,13 @@ shard_by_rows: true
 selective: op
 selections:
   core_attn: attention
+launch_interval: 25 us
 # Fitted: see docs/accuracy.md.
 gemm_factor: 1
-attention_factor: 0.9
-streaming_factor: 0.986
-cast_factor: 1.31
-overlap_cost: 0.398
-launch_interval: 25 us
-expert_factor: 1.41
-allocator_slack: 0.08
+attention_factor: 0.912
+streaming_factor: 1.08
+cast_factor: 1.28
+overlap_cost: 0.424
+expert_factor: 1.48
+allocator_slack: 0.0476
 job: {zero: 3}

@@ -31,6 +31,16 @@ FREE_COMPUTE = {
     "topology.device.tflops.fp32": 1e12,
     "topology.device.memory_bandwidth": 1e12,
     "topology.device.kernel_latency": 0,
+    "framework.launch_interval": 0,
+}
+# Links of dgx-h100 in round figures, so that times can be worked out by hand whatever the preset's fit.
+PLAIN_LINKS = {
+    "topology.scale_up.efficiency": 0.8,
+    "topology.scale_up.latency": 1,
+    "topology.scale_up.startup": 0,
+    "topology.scale_up.ramp": 0,
+    "topology.scale_up.own_share": 0,
+    "topology.scale_out.latency": 5,
 }
 
 

@@ -6,13 +6,13 @@ import re
 import pytest
 from jobs import SPREAD
 from random_cases import random_plan, write_random_bundle
-from support import ASTRA_SIM, FREE_COMPUTE, astra_sim_finishes, needs_astra_sim, read_nodes, tiny
+from support import ASTRA_SIM, FREE_COMPUTE, PLAIN_LINKS, astra_sim_finishes, needs_astra_sim, read_nodes, tiny
 
 import stg
 
 pytestmark = needs_astra_sim
 
-# dgx-h100, in bytes a nanosecond and nanoseconds a message.
+# dgx-h100 with PLAIN_LINKS, in bytes a nanosecond and nanoseconds a message.
 SLOW, SLOW_LATENCY = 50 * 0.92, 5000
 FAST, FAST_LATENCY = 450 * 0.8, 1000
 
@@ -56,7 +56,9 @@ def test_a_skewed_exchange_across_nodes_finishes(generate, collectives, schedule
 
 def test_the_busiest_experts_link_bounds_a_skewed_exchange_both_ways(generate):
     job = {"model": "mixtral-8x7b", "topology": "dgx-h100", "gpus": 8, "ep": 8, "global_batch": 8, "routing_skew": 3}
-    changes = FREE_COMPUTE | {"layers": 1, "ffn": 8, "vocab": 128, "heads": 1, "kv_heads": 1, "head_dim": 8}
+    changes = (
+        PLAIN_LINKS | FREE_COMPUTE | {"layers": 1, "ffn": 8, "vocab": 128, "heads": 1, "kv_heads": 1, "head_dim": 8}
+    )
     # The most popular expert gets every token of the other seven ranks, in each of four exchanges.
     assert max(astra_sim_finishes(generate(**job, seq_len=2**17, set=changes))) == pytest.approx(
         4 * 7 * 2**17 * 4096 * 2 / FAST, rel=0.02
@@ -75,7 +77,7 @@ def test_the_headline_bundle_finishes_near_its_estimate(tmp_path):
 def test_a_gradient_reduction_across_nodes_is_timed_on_the_slow_link(generate, zero):
     one_bucket = {"layers": 1, "framework.overlap_grad_reduce": False}
     job = {"model": "llama3-8b", "topology": "dgx-h100", "gpus": 32, "dp": 32, "global_batch": 32, "zero": zero}
-    folder = generate(**job, set=FREE_COMPUTE | one_bucket)
+    folder = generate(**job, set=PLAIN_LINKS | FREE_COMPUTE | one_bucket)
     parameters = 218_112_000 + 2 * 128_256 * 4096 + 4096
     # Four nodes of eight. fp32 gradients go one way; ZeRO 0 brings them back, and ZeRO 1 the bf16 weights.
     moved = parameters * (4 + (2 if zero else 4))
@@ -88,7 +90,7 @@ def test_a_gradient_reduction_across_nodes_is_timed_on_the_slow_link(generate, z
 def test_a_send_across_nodes_is_timed_on_the_slow_link(generate, pp, sends_inside):
     """One microbatch goes there and back, so it crosses between the two nodes twice."""
     job = tiny(topology="dgx-h100", gpus=pp, gpus_per_domain=pp // 2, pp=pp, global_batch=2, seq_len=2**19)
-    folder = generate(**job | {"set": job["set"] | FREE_COMPUTE})
+    folder = generate(**job | {"set": job["set"] | PLAIN_LINKS | FREE_COMPUTE})
     size = 2 * 2**19 * 64 * 2
     relayed = any(node.name.startswith("relay.") for node in read_nodes(folder, 0))
     assert relayed == bool(sends_inside)
@@ -132,7 +134,7 @@ def test_a_relayed_send_takes_the_time_of_its_slower_hop(generate, across):
 
 def test_a_tied_table_crosses_nodes_in_the_time_of_the_slow_link(generate):
     job = {"model": "llama3.2-1b", "topology": "dgx-h100", "gpus": 16, "pp": 16, "global_batch": 1, "seq_len": 8}
-    finishes = astra_sim_finishes(generate(**job, set=FREE_COMPUTE))
+    finishes = astra_sim_finishes(generate(**job, set=PLAIN_LINKS | FREE_COMPUTE))
     assert max(finishes) == pytest.approx(128_256 * 2048 * 4 / SLOW, rel=0.01)
 
 

@@ -40,7 +40,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(estimate_file, variant)
 @pytest.mark.parametrize("bandwidth", ["100 Gb/s", "12.5 GB/s", "0.0125TB/s", "1.25e1"])
 def test_bandwidth_in_any_unit(bandwidth):
     def step_time(value):
-        return stg.estimate(model="gpt2", gpus=144, dp=144, set={"topology.scale_out.bandwidth": value}).step_time_s
+        changes = {"topology.scale_out.bandwidth": value}
+        return stg.estimate(model="gpt2", topology="dgx-h100", gpus=16, dp=16, set=changes).step_time_s
 
     assert step_time(bandwidth) == step_time(12.5) > step_time(50)
 

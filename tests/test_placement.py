@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import yaml
 from jobs import SPREAD
-from support import ancestors, read_all, read_json, read_nodes, tiny
+from support import PLAIN_LINKS, ancestors, read_all, read_json, read_nodes, tiny
 
 import stg
 
@@ -45,7 +45,7 @@ def test_each_domain_holds_the_most_that_cut_every_group_evenly(generate, job, c
 
 
 def test_bandwidths_are_achieved_and_in_astra_sims_units(generate):
-    slow = {"topology.scale_out.bandwidth": "200 Gb/s", "topology.scale_out.oversubscription": 2}
+    slow = PLAIN_LINKS | {"topology.scale_out.bandwidth": "200 Gb/s", "topology.scale_out.oversubscription": 2}
     settings = network(generate(**tiny(gpus=16, dp=16, topology="dgx-h100", set=slow)))
     assert settings["topology"] == ["Switch", "Switch"]
     assert settings["bandwidth"] == pytest.approx([450e9 * 0.8 / 2**30, 25e9 * 0.92 / 2 / 2**30])

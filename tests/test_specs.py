@@ -47,7 +47,7 @@ def spec(tmp_path):
 
 
 def test_a_forward_pass_is_all_that_it_takes(spec, generate):
-    nodes = read_nodes(generate(model=spec(), gpus=2, tp=2, global_batch=1), 0)
+    nodes = read_nodes(generate(model=spec(), gpus=2, tp=2, global_batch=1, set={"framework.tp_overlap": False}), 0)
     assert traffic(nodes, "layer0") == {("ALL_GATHER", STATE_BYTES // 2): 3, ("REDUCE_SCATTER", STATE_BYTES): 2}
     gemms = [node for node in nodes if "layer0" in node.name and node.attrs.get("op_class") == "gemm"]
     assert [node.name.removeprefix("mb0.layer0.") for node in gemms] == (

@@ -140,7 +140,7 @@ def test_the_tensors_named_as_resident_are_those_of_the_estimate(generate, optio
     job = LLAMA | {"gpus": 2, "dp": 2} | options
     (adam,) = (node for node in read_nodes(generate(**job, track_memory=True), 0) if node.name == "adam")
     estimate = stg.estimate(**job)
-    resident = estimate.peak_memory_bytes - estimate.memory_bytes["activations"]
+    resident = sum(estimate.memory_bytes[part] for part in ("weights", "gradients", "optimizer"))
     assert sum(map(int, adam["inputs"].values[1::2])) == resident
 
 
@@ -255,6 +255,14 @@ def test_timing_every_rank_as_the_busiest_is_close_to_simulating_each(monkeypatc
     rounded = stg.estimate(**job)
     assert rounded.step_time_s == pytest.approx(simulated.step_time_s, rel=0.1)
     assert not simulated.warnings and "as loaded as the busiest" in rounded.warnings[0]
+
+
+def test_products_in_chunks_keep_their_flops(generate):
+    whole, chunked = (
+        read_nodes(generate(**LLAMA | {"set": {"layers": 2, "framework.tp_overlap": on}}, gpus=4, tp=4), 0)
+        for on in (False, True)
+    )
+    assert len(chunked) > len(whole) and flops(chunked) == flops(whole) and traffic(chunked) == traffic(whole)
 
 
 def test_a_pair_of_passes_holds_its_whole_stages_gradient():

@@ -6,7 +6,7 @@ device:
   memory: 80 GiB
   memory_bandwidth: 2039 GB/s
   multiprocessors: 108
-  sustained_clock: 0.863
+  sustained_clock: 0.871
   gemm_efficiency: 0.936
   gemm_ramp: 232
   attention_efficiency: 0.57
@@ -19,15 +19,16 @@ tiers:
     kind: switch
     size: 8
     bandwidth: 300 GB/s
-    efficiency: 0.701
-    latency: 0.872 us
+    efficiency: 0.697
+    latency: 0.881 us
     startup: 10.1 us
-    ramp: 31.8 us
-    own_share: 0.272
-  - {name: scale_out, kind: switch, bandwidth: 25 GB/s, efficiency: 0.92, latency: 7.36 us}
+    ramp: 30.3 us
+    own_share: 0.263
+  - {name: scale_out, kind: switch, bandwidth: 25 GB/s, efficiency: 0.92, latency: 7.31 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md"
   - "Memory and scale-out: ai-dynamo/aiconfigurator@095f58a"
-  - "Kernel efficiencies and latency: large bf16 kernels measured on A100, ai-dynamo/aiconfigurator@095f58a"
-  - "Scale-up bandwidth and efficiency: stas00/ml-engineering@744d01e, network/README.md"
+  - "Scale-up bandwidth: stas00/ml-engineering@744d01e, network/README.md"
   - "Scale-out efficiency: 45.9 of 50 GB/s between two H100 nodes, xxrjun/nccl-tests-cluster@455de4f"
+  - "Efficiencies, ramps and latencies: fitted to the A100's kernels and links in ai-dynamo/aiconfigurator@095f58a; see docs/accuracy.md"
+  - "Sustained clock: fitted to published training runs; see docs/accuracy.md"

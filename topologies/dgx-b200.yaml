@@ -6,7 +6,7 @@ device:
   memory: 180 GiB
   memory_bandwidth: 7700 GB/s
   multiprocessors: 148
-  sustained_clock: 0.765
+  sustained_clock: 0.768
   gemm_efficiency: 0.807
   gemm_ramp: 0.674
   fp8_efficiency: 0.98
@@ -22,16 +22,18 @@ tiers:
     kind: switch
     size: 8
     bandwidth: 900 GB/s
-    efficiency: 0.789
-    latency: 1.12 us
-    startup: 8.77 us
-    ramp: 27.1 us
-    own_share: 0.616
-    in_switch_efficiency: 0.453
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.36 us}
+    efficiency: 0.747
+    latency: 0.939 us
+    startup: 9.22 us
+    ramp: 21.6 us
+    own_share: 0.55
+    in_switch_efficiency: 0.487
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.31 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md"
   - "Memory and scale-out: NVIDIA/dgxc-benchmarking@841f546"
-  - "Kernel efficiencies: those of nvl72, scaled by the best matmuls of B200 and GB200 (78% and 73%) in stas00/ml-engineering@744d01e"
-  - "Scale-up bandwidth and efficiency: stas00/ml-engineering@744d01e, network/README.md"
+  - "Scale-up bandwidth: stas00/ml-engineering@744d01e, network/README.md"
   - "Scale-out efficiency: 45.9 of 50 GB/s between two H100 nodes, xxrjun/nccl-tests-cluster@455de4f"
+  - "Efficiencies, ramps and latencies: fitted to the B200's links and the GB200's kernels in ai-dynamo/aiconfigurator@095f58a; see docs/accuracy.md"
+  - "Kernel efficiencies are scaled by the best matmuls of B200 and GB200 (78% and 73%) in stas00/ml-engineering@744d01e"
+  - "Sustained clock: fitted to published training runs; see docs/accuracy.md"

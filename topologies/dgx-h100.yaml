@@ -6,7 +6,7 @@ device:
   memory: 80 GiB
   memory_bandwidth: 3350 GB/s
   multiprocessors: 132
-  sustained_clock: 0.782
+  sustained_clock: 0.789
   gemm_efficiency: 0.905
   gemm_ramp: 167
   fp8_efficiency: 0.89
@@ -21,16 +21,17 @@ tiers:
     kind: switch
     size: 8
     bandwidth: 450 GB/s
-    efficiency: 0.762
-    latency: 0.725 us
-    startup: 5.61 us
-    ramp: 13.7 us
-    own_share: 0.354
-    in_switch_efficiency: 0.466
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.36 us}
+    efficiency: 0.763
+    latency: 0.78 us
+    startup: 5.42 us
+    ramp: 17.8 us
+    own_share: 0.326
+    in_switch_efficiency: 0.619
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.31 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md"
   - "Memory: ai-dynamo/aiconfigurator@095f58a; scale-out: NVIDIA/dgxc-benchmarking@841f546"
-  - "Kernel efficiencies and latency: large bf16 kernels measured on H100, ai-dynamo/aiconfigurator@095f58a; GEMMs capped at the best in stas00/ml-engineering@744d01e"
-  - "Scale-up bandwidth and efficiency: stas00/ml-engineering@744d01e, network/README.md"
+  - "Scale-up bandwidth: stas00/ml-engineering@744d01e, network/README.md"
   - "Scale-out efficiency: 45.9 of 50 GB/s between two H100 nodes, xxrjun/nccl-tests-cluster@455de4f"
+  - "Efficiencies, ramps and latencies: fitted to the H100's kernels and links in ai-dynamo/aiconfigurator@095f58a; see docs/accuracy.md"
+  - "Sustained clock: fitted to published training runs; see docs/accuracy.md"

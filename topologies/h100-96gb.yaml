@@ -6,7 +6,7 @@ device:
   memory: 96 GiB
   memory_bandwidth: 2400 GB/s
   multiprocessors: 132
-  sustained_clock: 0.635
+  sustained_clock: 0.648
   gemm_efficiency: 0.905
   gemm_ramp: 167
   fp8_efficiency: 0.89
@@ -21,13 +21,14 @@ tiers:
     kind: switch
     size: 8
     bandwidth: 450 GB/s
-    efficiency: 0.762
-    latency: 0.725 us
-    startup: 5.61 us
-    ramp: 13.7 us
-    own_share: 0.354
-    in_switch_efficiency: 0.466
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.36 us}
+    efficiency: 0.763
+    latency: 0.78 us
+    startup: 5.42 us
+    ramp: 17.8 us
+    own_share: 0.326
+    in_switch_efficiency: 0.619
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.31 us}
 sources:
   - "Memory: pytorch/torchtitan@b5bcd76, benchmarks/llama3_h100_202412_torchtitan.md"
-  - "Everything else is assumed to be as in dgx-h100. The peak rate under the power cap is not published, so compute times are optimistic"
+  - "Everything else but the clock is assumed to be as in dgx-h100"
+  - "Sustained clock: fitted to published training runs; see docs/accuracy.md"

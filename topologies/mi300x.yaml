@@ -6,7 +6,7 @@ device:
   memory: 192 GiB
   memory_bandwidth: 5300 GB/s
   multiprocessors: 304
-  sustained_clock: 0.792
+  sustained_clock: 0.801
   gemm_efficiency: 0.461
   gemm_ramp: 150
   attention_efficiency: 0.3
@@ -24,10 +24,10 @@ tiers:
     latency: 1 us
     startup: 7 us
     ramp: 20 us
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.36 us}
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.31 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md; memory too"
-  - "GEMM efficiency: 95% of the best matmul in stas00/ml-engineering@744d01e; attention efficiency is assumed"
   - "Scale-up bandwidth and efficiency: stas00/ml-engineering@744d01e, network/README.md"
   - "Scale-out: Azure ND MI300X v5, MicrosoftDocs/azure-docs"
   - "Scale-out efficiency: 45.9 of 50 GB/s between two H100 nodes, xxrjun/nccl-tests-cluster@455de4f"
+  - "GEMM and portable attention efficiencies: fitted to one Kineto capture; the other kernel constants are assumed"

@@ -6,7 +6,7 @@ device:
   memory: 185 GiB
   memory_bandwidth: 8000 GB/s
   multiprocessors: 152
-  sustained_clock: 0.7
+  sustained_clock: 0.705
   gemm_efficiency: 0.755
   gemm_ramp: 0.674
   fp8_efficiency: 0.98
@@ -22,17 +22,17 @@ tiers:
     kind: switch
     size: 72
     bandwidth: 900 GB/s
-    efficiency: 0.789
-    latency: 1.12 us
-    startup: 8.77 us
-    ramp: 27.1 us
-    own_share: 0.616
-    in_switch_efficiency: 0.453
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.36 us}
+    efficiency: 0.747
+    latency: 0.939 us
+    startup: 9.22 us
+    ramp: 21.6 us
+    own_share: 0.55
+    in_switch_efficiency: 0.487
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.31 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md"
   - "Memory: NVIDIA/dgxc-benchmarking@841f546; visible size and NVLink: ai-dynamo/aiconfigurator@095f58a"
-  - "Kernel efficiencies and latency: large bf16 kernels measured on GB200, ai-dynamo/aiconfigurator@095f58a"
-  - "Scale-up efficiency: that of B200 rings, stas00/ml-engineering@744d01e, network/README.md"
   - "Scale-out: ConnectX-7, as in Azure's ND GB200 v6; other clusters have 100 GB/s"
   - "Scale-out efficiency: 45.9 of 50 GB/s between two H100 nodes, xxrjun/nccl-tests-cluster@455de4f"
+  - "Efficiencies, ramps and latencies: fitted to the GB200's kernels and the B200's links in ai-dynamo/aiconfigurator@095f58a; see docs/accuracy.md"
+  - "Sustained clock: fitted to published training runs; see docs/accuracy.md"

@@ -22,10 +22,6 @@ class Constant:
     spread: float = 1.0  # of the prior, as a logarithm
 
     @property
-    def label(self) -> str:
-        return f"{next(iter(self.presets))}: {self.key.partition('.')[2]}"
-
-    @property
     def shipped(self) -> float:
         preset, (section, *path) = next(iter(self.presets)), self.key.split(".")
         if section == "framework":

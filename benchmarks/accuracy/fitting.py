@@ -1,7 +1,7 @@
 """The few constants that only whole runs can show, fitted with and without each source."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
@@ -19,19 +19,23 @@ STEP = 0.1  # of a logarithm, for slopes
 ROUNDS = 3
 
 
+CLOCK = "topology.device.sustained_clock"
+# All devices' clocks lie near one level, which may lie this far from their prior.
+CLOCK_LEVEL_SPREAD = 0.2
+
+
 def _each(key: str, prior: float, spread: float, *presets: str) -> list[Constant]:
     return [Constant(key, {preset: 1.0}, prior, spread) for preset in presets]
 
 
-_CLOCK = "topology.device.sustained_clock"
 CONSTANTS = [
-    *_each(_CLOCK, 0.85, 0.08, "dgx-a100", "dgx-b200", "nvl72", "gb300-nvl72", "mi300x"),
-    Constant(_CLOCK, {"dgx-h100": 1.0, "dgx-h200": 1.0}, 0.85, 0.08),
+    *_each(CLOCK, 0.85, 0.08, "dgx-a100", "dgx-b200", "nvl72", "gb300-nvl72", "mi300x"),
+    Constant(CLOCK, {"dgx-h100": 1.0, "dgx-h200": 1.0}, 0.85, 0.08),
     # Under a cap of 500 W in place of 700, the clock falls by between the cube root of the ratio and the ratio.
-    *_each(_CLOCK, 0.85 * (500 / 700) ** (2 / 3), 0.08, "h100-96gb"),
-    *_each("framework.gemm_factor", 1.0, 0.05, "fsdp"),
+    *_each(CLOCK, 0.85 * (500 / 700) ** (2 / 3), 0.08, "h100-96gb"),
+    *_each("framework.gemm_factor", 1.0, 0.1, "fsdp"),
     *_each("framework.attention_factor", 1.0, 0.2, *FRAMEWORKS),
-    *_each("framework.streaming_factor", 1.3, 0.25, *FRAMEWORKS),
+    Constant("framework.streaming_factor", EVERY_FRAMEWORK, 1.3, 0.25),
     Constant("framework.cast_factor", EVERY_FRAMEWORK, 1.3, 0.5),
     Constant("framework.overlap_cost", EVERY_FRAMEWORK, 0.25, 0.7),
     Constant("framework.expert_factor", EVERY_FRAMEWORK, 1.2, 0.3),
@@ -69,22 +73,20 @@ def _slopes(run: Run, logs: Sequence[float]) -> list[float]:
 
 
 def _solve(runs: Sequence[Run], errors: Any, slopes: Any, around: Any) -> Any:
-    """Constants of one key are held near each other's level, and that level loosely near the prior."""
     moved = (np.abs(slopes) > 1e-3).sum(axis=0) >= LEAST_RUNS
     noise = np.array([NOISE[run.grade] for run in runs])
     priors, spreads = np.log([c.prior for c in CONSTANTS]), np.array([c.spread for c in CONSTANTS])
-    kin = np.array([[one.key == other.key for other in CONSTANTS] for one in CONSTANTS], float)
-    alone = kin.sum(axis=1) == 1
+    clocks = np.array([constant.key == CLOCK for constant in CONSTANTS])
     # A run that is alone with its device says nothing of the other constants either.
     usable = ~(np.abs(slopes[:, ~moved]) > 0.3).any(axis=1)
 
     def residuals(logs: Any) -> Any:
         misses = ((errors + slopes @ (logs - around)) / noise)[usable]
-        level = kin @ (logs - priors) / kin.sum(axis=1)
-        apart = np.where(alone, logs - priors, logs - priors - level) / spreads
+        level = (logs - priors)[clocks].mean()
+        apart = (logs - priors - level * clocks) / spreads
         # The root makes large misses count by their size rather than its square.
         robust = np.sign(misses) * np.sqrt(2 * (np.hypot(1, misses) - 1))
-        return np.concatenate([robust, apart * np.where(moved, 1, 100), level / spreads / kin.sum(axis=1)])
+        return np.concatenate([robust, apart * np.where(moved, 1, 100), [level / CLOCK_LEVEL_SPREAD]])
 
     return least_squares(residuals, around).x
 
@@ -111,10 +113,11 @@ def fit_runs(pool: Executor, runs: Sequence[Run]) -> tuple[Any, dict[str, Any]]:
     return logs, without
 
 
-def fit_slack(runs: Sequence[Run], estimates: Mapping[str, Any]) -> float:
+def fit_slack(runs: Sequence[Run], estimates: Sequence[Any]) -> float:
     """The median share of their activations that runs reserved beyond what stg says they allocated."""
     shares = []
-    for run in (run for run in runs if run.memory_bytes and run.memory_is_reserved):
-        parts = estimates[run.name].memory_bytes
-        shares.append((run.memory_bytes - sum(parts.values()) + parts["slack"]) / parts["activations"])
+    for run, estimate in zip(runs, estimates, strict=True):
+        if run.memory_bytes and run.memory_is_reserved:
+            parts = estimate.memory_bytes
+            shares.append((run.memory_bytes - sum(parts.values()) + parts["slack"]) / parts["activations"])
     return max(float(np.median(shares)), 0.0) if shares else 0.0

@@ -63,7 +63,7 @@ def table_attention(shared: Path, system: str) -> list[Attention]:
 
 
 def table_collectives(shared: Path, name: str) -> list[Exchange]:
-    """The tables count elements of the whole buffer."""
+    """The tables count elements of the whole buffer. Training sums no integers, and a switch cannot."""
     return [
         Exchange(
             _COLLECTIVES[row["op_name"].replace("_", "")],
@@ -72,6 +72,7 @@ def table_collectives(shared: Path, name: str) -> list[Exchange]:
             float(row["latency"]) * 1e6,
         )
         for row in _table(shared, name)
+        if (row["op_name"], row["nccl_dtype"]) != ("all_reduce", "int8")
     ]
 
 

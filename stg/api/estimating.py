@@ -13,6 +13,7 @@ from stg.errors import InputError, listing
 from stg.hardware.placement import place
 from stg.inputs.checked import plain_key
 from stg.search.planner import MEMORY_HEADROOM, Choice, choose
+from stg.synth.error_bands import error_band
 from stg.synth.prediction import Prediction
 from stg.synth.request import read_request
 from stg.synth.setup import Setup
@@ -41,6 +42,8 @@ class Estimate:
     placement: str
     warnings: tuple[str, ...]
     compute_s: dict[str, float] = field(default_factory=dict)  # the parts of `time_s["compute"]`
+    step_time_range_s: tuple[float, float] | None = None  # None where nothing is known of the error
+    range_basis: str = ""
 
 
 def estimate(config: PathName | None = None, **options: object) -> Estimate:
@@ -55,7 +58,7 @@ def plan_job(config: PathName | None, options: dict[str, object]) -> Choice:
 def summarise(choice: Choice) -> Estimate:
     prediction = choice.prediction
     setup, memory = prediction.setup, prediction.memory
-    device = setup.request.topology.device
+    device, band = setup.request.topology.device, error_band(prediction)
     return Estimate(
         job=setup.job_document(),
         parameters=setup.request.model.parameter_count,
@@ -74,6 +77,8 @@ def summarise(choice: Choice) -> Estimate:
         placement=_placement_text(setup),
         warnings=tuple(_warnings(prediction)),
         compute_s={part: value / 1e9 for part, value in prediction.kernel_ns.items()},
+        step_time_range_s=band.range_s,
+        range_basis=band.basis,
     )
 
 

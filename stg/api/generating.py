@@ -5,16 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stg.api import PathName
 from stg.api.estimating import Estimate, plan_job, summarise
 from stg.bundle.contents import Contents
 from stg.bundle.folder import check_target
 from stg.errors import InputError
 from stg.parallel.steps import Shift
-from stg.synth.meanings import Exchange
+from stg.synth.meanings import BucketMove, Exchange
+from stg.synth.prediction import Prediction
 from stg.synth.setup import Setup
 from stg.trace.template import Kind
 from stg.trace.trace import Progress
+
+NOTABLE_SLOT_SHARE = 0.07
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ def generate(
     setup = choice.prediction.setup
     folder = _default_output(setup) if output is None else Path(output)
     estimate, contents = summarise(choice), Contents(choice.prediction)
-    warnings = [*estimate.warnings, *_warnings(setup)]
+    warnings = [*estimate.warnings, *_warnings(setup), *_slot_warning(choice.prediction)]
     if dry_run:
         try:
             check_target(folder, contents.size_bytes, contents.files)
@@ -84,6 +89,22 @@ def _warnings(setup: Setup) -> list[str]:
             "fast link. Use this bundle with your own network model."
         ]
     return []
+
+
+def _slot_warning(prediction: Prediction) -> list[str]:
+    """On a GPU, the buckets' traffic runs beside that of the layers. In ASTRA-sim it holds that up."""
+    strategy, time = prediction.setup.strategy, prediction.even_time
+    if strategy.tp * strategy.cp * strategy.ep * strategy.etp * strategy.pp == 1:
+        return []
+    template = prediction.trace().cohorts[0].template
+    moves = np.array([isinstance(work.meaning, BucketMove) for work in template.works])[template.work]
+    share = (template.duration_ns[moves].sum() - time.data_parallel_ns) / time.total_ns
+    if share < NOTABLE_SLOT_SHARE:
+        return []
+    return [
+        f"ASTRA-sim has one communication slot, so it cannot overlap this plan's gradient and weight traffic with the "
+        f"rest. That traffic is {share:.0%} of the step, and ASTRA-sim may be up to that much slower than the estimate."
+    ]
 
 
 def _crossing(setup: Setup, contents: Contents) -> tuple[str, ...]:

@@ -10,6 +10,10 @@ NAME = "estimate"
 EXAMPLE = "stg estimate --model llama3-70b --gpus 64 --topology dgx-h100 --tp 8 --pp 4"
 
 _TIME_LABELS = {
+    "gemm": "matrix products",
+    "memory_bound": "memory-bound kernels",
+    "overlap_cost": "slowed by traffic beside it",
+    "launch_gaps": "waiting for the host",
     "tensor_parallel": "exposed tp, cp and expert traffic",
     "pipeline": "pipeline bubble and messages",
     "data_parallel": "exposed gradient and weight traffic",
@@ -24,17 +28,17 @@ def command(job: dict[str, Any], as_json: JsonFlag = False) -> None:
     warn(estimate.warnings)
     if as_json:
         return show_json(estimate)
+    (compute, *others) = estimate.time_s.items()
+    kernels = [
+        (f"  {_TIME_LABELS.get(part, part)}", seconds) for part, seconds in estimate.compute_s.items() if seconds
+    ]
+    rest = [(_TIME_LABELS.get(part, part), seconds) for part, seconds in others if seconds or part != "stragglers"]
     times = [
-        (
-            _TIME_LABELS.get(part, part),
-            time_text(seconds * 1e9, estimate.step_time_s * 1e9),
-            f"{seconds / estimate.step_time_s:.1%}",
-        )
-        for part, seconds in estimate.time_s.items()
-        if seconds or part != "stragglers"
+        (label, time_text(seconds * 1e9, estimate.step_time_s * 1e9), f"{seconds / estimate.step_time_s:.1%}")
+        for label, seconds in (compute, *kernels, *rest)
     ]
     memory = [
-        (part, memory_text(size), f"{size / estimate.peak_memory_bytes:.1%}")
+        (part.replace("slack", "allocator slack"), memory_text(size), f"{size / estimate.peak_memory_bytes:.1%}")
         for part, size in estimate.memory_bytes.items()
     ]
     lines = table([*times, *memory], right=(1, 2))

@@ -36,6 +36,7 @@ def headline(estimate: "Estimate") -> str:
 def summary_rows(estimate: "Estimate") -> list[tuple[str, str]]:
     job = estimate.job
     fit = "" if estimate.fits else ": it does not fit"
+    band = " to ".join(time_text(end * 1e9) for end in estimate.step_time_range_s or ()) or "unknown"
     return [
         ("Plan", plan_text(job)),
         ("Why", estimate.plan_reason),
@@ -50,6 +51,7 @@ def summary_rows(estimate: "Estimate") -> list[tuple[str, str]]:
             f"{time_text(estimate.step_time_s * 1e9)} estimated, {estimate.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, "
             f"MFU {estimate.mfu:.1%}",
         ),
+        ("Error", f"{band}: {estimate.range_basis}"),
         (
             "Memory",
             f"{memory_text(estimate.peak_memory_bytes)} of {memory_text(estimate.device_memory_bytes)} "

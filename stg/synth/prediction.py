@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from stg.parallel.schedules import PassKind
 from stg.sim.engine import run_trace
 from stg.sim.stream_rules import StreamRules
 from stg.synth.holdings import Holdings, holdings_of
@@ -146,13 +145,13 @@ class Prediction:
 
     def _kernel_ns(self, rank: int) -> dict[str, int]:
         setup = self.setup
-        counts = Counter(layer.block for stage in setup.stages_of(rank) for layer in setup.stages[stage])
-        kinds: tuple[PassKind, ...] = ("forward", "backward")
-        pieces = [(self.blocks[block].pieces[kind], count) for block, count in counts.items() for kind in kinds]
-        return {
-            part: setup.microbatches * sum(count * piece.kernel_ns[part] for piece, count in pieces)
-            for part in KERNEL_TIMES
-        }
+        passes = Counter((stage, kind) for turn in setup.turns(rank, setup.microbatches) for stage, _, kind in turn)
+        pieces = [
+            (self.blocks[layer.block].pieces[kind], count)
+            for (stage, kind), count in passes.items()
+            for layer in setup.stages[stage]
+        ]
+        return {part: sum(count * piece.kernel_ns[part] for piece, count in pieces) for part in KERNEL_TIMES}
 
     @property
     def tokens_per_s_per_gpu(self) -> float:
