@@ -98,7 +98,7 @@ def test_no_split_has_a_lighter_heaviest_stage():
 
 @pytest.mark.parametrize("job", [*SPREAD.values(), *map(random_plan, range(30))], ids=[*SPREAD, *map(str, range(30))])
 def test_the_estimate_is_the_time_of_the_whole_trace(job):
-    """The estimate runs an outline, with each pass as one node."""
+    """The estimate adds up whole passes, and builds no trace."""
     prediction = plan_job(None, job).prediction
     run = run_trace(prediction.trace(), StreamRules())
     assert run.finished and run.time_ns == prediction.time.total_ns

@@ -20,7 +20,7 @@ from stg.parallel.schedules import Pass
 from stg.synth.holdings import Holdings, shard_count
 from stg.synth.links import collective_work, group_size, shard_group
 from stg.synth.meanings import BucketMove
-from stg.synth.program import Program
+from stg.synth.program import Issuer
 from stg.synth.setup import Setup
 from stg.trace.template import Template, single
 from stg.units import ELEMENT_BYTES
@@ -30,7 +30,7 @@ BUCKET_LANE = "buckets"
 
 
 class DataParallel:
-    def __init__(self, setup: Setup, holdings: Holdings, program: Program) -> None:
+    def __init__(self, setup: Setup, holdings: Holdings, program: Issuer) -> None:
         self.setup, self.holdings, self.program = setup, holdings, program
         self.zero = setup.request.job.zero
         self.every_microbatch = setup.reduces_every_microbatch

@@ -1,5 +1,6 @@
 """The groups and peers of a job's ranks, and the timed work of talking to them."""
 
+from collections.abc import Collection
 from functools import lru_cache
 
 import numpy as np
@@ -64,6 +65,13 @@ def collective_work(setup: Setup, name: str, collective: Collective, group: str,
 
 def _tie_offsets(setup: Setup, number: int) -> Ints:
     return ints(sorted(list(setup.tied_holders.values())[number])) * setup.mesh.stride("pp")
+
+
+def pipeline_ranks_in(setup: Setup, slot: int) -> Collection[int]:
+    """Those that meet in a group; none for a group inside one pipeline rank."""
+    if slot >= _FIRST_TIE_SLOT:
+        return list(setup.tied_holders.values())[slot - _FIRST_TIE_SLOT]
+    return range(setup.strategy.pp) if "pp" in list(GROUPS.values())[slot][0] else ()
 
 
 def tie_reduce_work(setup: Setup, name: str, number: int, size_bytes: int) -> tuple[Work, int]:

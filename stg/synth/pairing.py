@@ -56,6 +56,4 @@ def paired(first: Template, second: Template, order: Ints) -> Template:
 
 
 def named_for(pair: Template, prefixes: Sequence[str]) -> Template:
-    if not pair.scopes[0]:
-        return pair
     return replace(pair, scopes=tuple(prefixes[_MARKS.index(scope[0])] + scope[1:] for scope in pair.scopes))

@@ -4,17 +4,16 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
-
 from stg.sim.engine import run_trace
 from stg.sim.stream_rules import StreamRules
+from stg.synth.clock import time_step
 from stg.synth.holdings import Holdings, holdings_of
 from stg.synth.memory import Memory, memory_of
 from stg.synth.pass_timing import KERNEL_TIMES
 from stg.synth.pieces import Blocks, by_layer, lower_blocks
 from stg.synth.setup import Setup
 from stg.synth.skew import Skew
-from stg.synth.step import PASS_CLASS, distinct_nodes, step_trace
+from stg.synth.step import distinct_nodes, step_trace
 from stg.synth.stragglers import with_stragglers
 from stg.trace.trace import Trace
 
@@ -91,7 +90,7 @@ class Prediction:
         if self.skew and self.rounds_skew_up:
             skewed_ns = Prediction(self.skew.as_busiest()).even_time.total_ns
             return replace(self.even_time, stragglers_ns=skewed_ns - self.even_time.total_ns)
-        # Ranks of unequal speed wait for each other inside the layers, which an outline cannot show.
+        # Ranks of unequal speed wait for each other inside the layers, which only their whole trace shows.
         return replace(
             self.even_time, stragglers_ns=run_trace(self.trace(), StreamRules()).time_ns - self.even_time.total_ns
         )
@@ -106,42 +105,33 @@ class Prediction:
     @property
     def even_time(self) -> StepTime:
         """With every rank at full speed."""
-        return self._outline[0]
+        return self._timed[0]
 
     @cached_property
-    def _outline(self) -> tuple[StepTime, int]:
+    def _timed(self) -> tuple[StepTime, int]:
         """With the busiest pipeline rank."""
         setup = self.setup
-        run = run_trace(step_trace(setup, self.blocks, self.holdings, outline=True), StreamRules())
-        assert run.finished, "a schedule deadlocked"
-        busy, optimizer, last_pass_ends = [], [], []
-        for rank in range(setup.strategy.pp):
-            timeline = run.timeline(rank * setup.mesh.stride("pp"))
-            template = timeline.template
-            passes = np.array([work.op_class == PASS_CLASS for work in template.works])[template.work]
-            busy.append(int(template.duration_ns[passes].sum()))
-            optimizer.append(template.duration_ns[(template.column("slot") < 0) & ~passes])
-            last_pass_ends.append(int(timeline.finish_ns[passes].max()))
-        rank = int(np.argmax(busy))
+        clocks = time_step(setup, self.blocks, self.holdings)
+        rank, busiest = max(enumerate(clocks), key=lambda entry: entry[1].busy_ns)
         compute_ns = sum(self._kernel_ns(rank).values())
-        zeroing_ns, updating_ns = int(optimizer[rank][:1].sum()), int(optimizer[rank][1:].sum())
-        tail_ns = run.time_ns - max(last_pass_ends)
-        updating_ns = min(updating_ns, tail_ns)  # an early stage's update can run while the pipeline drains
-        gaps_ns = max(last_pass_ends) - busy[rank] - zeroing_ns
+        passes_end_ns = max(clock.last_pass_end_ns for clock in clocks)
+        tail_ns = max(clock.now_ns for clock in clocks) - passes_end_ns
+        updating_ns = min(busiest.updating_ns, tail_ns)  # an early stage's update can run while the pipeline drains
+        gaps_ns = passes_end_ns - busiest.busy_ns - busiest.zeroing_ns
         # With no pipeline, the only gaps between layers are waits for gathered weights.
         gathering_ns = gaps_ns if setup.strategy.pp == 1 else 0
         return StepTime(
             compute_ns,
-            busy[rank] - compute_ns,
+            busiest.busy_ns - compute_ns,
             gaps_ns - gathering_ns,
             tail_ns - updating_ns + gathering_ns,
-            zeroing_ns + updating_ns,
+            busiest.zeroing_ns + updating_ns,
         ), rank
 
     @cached_property
     def kernel_ns(self) -> dict[str, int]:
         """The parts of `StepTime.compute_ns`."""
-        return self._kernel_ns(self._outline[1])
+        return self._kernel_ns(self._timed[1])
 
     def _kernel_ns(self, rank: int) -> dict[str, int]:
         setup = self.setup

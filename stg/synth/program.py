@@ -1,9 +1,22 @@
 """A rank's step as it is issued: one main line of work, and streams that run beside it."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from stg.trace.builder import TemplateBuilder
 from stg.trace.template import Template
+
+
+class Issuer(Protocol):
+    """What takes a rank's work in order: a `Program`, or a clock that only times it."""
+
+    def then(self, part: Template, prefix: str = "", tag: int = 0) -> None: ...
+
+    def beside(
+        self, part: Template, prefix: str = "", tag: int = 0, after: Sequence[int] = (), lane: str = ""
+    ) -> list[int]: ...
+
+    def wait_for(self, nodes: Sequence[int]) -> None: ...
 
 
 class Program:
@@ -12,9 +25,8 @@ class Program:
         self._cursor: list[int] = []  # what the next kernel waits for
         self._side_streams: dict[str, list[int]] = {}  # the last nodes of each
 
-    def then(self, part: Template, prefix: str = "", tag: int = 0) -> list[int]:
+    def then(self, part: Template, prefix: str = "", tag: int = 0) -> None:
         self._cursor = self._builder.add(part, self._cursor, prefix, tag)
-        return self._cursor
 
     def beside(
         self, part: Template, prefix: str = "", tag: int = 0, after: Sequence[int] = (), lane: str = ""

@@ -16,7 +16,7 @@ from stg.model.model import Layer, Model, Parameter
 from stg.model.rearrange import rearranged
 from stg.parallel.layout import Layout, Plan, make_wishes
 from stg.parallel.mesh import Mesh
-from stg.parallel.schedules import Turn, rank_of_stage, turns
+from stg.parallel.schedules import Pass, Turn, rank_of_stage, turns
 from stg.parallel.stages import split_stages
 from stg.parallel.steps import Compute
 from stg.synth.legality import check_strategy
@@ -52,6 +52,10 @@ class Setup:
 
     def stages_of(self, pipeline_rank: int) -> list[int]:
         return [stage for stage in range(len(self.stages)) if self.rank_of_stage(stage) == pipeline_rank]
+
+    def layers_of(self, scheduled: Pass) -> tuple[Layer, ...]:
+        """In the order in which they run."""
+        return self.stages[scheduled.stage][:: 1 if scheduled.kind == "forward" else -1]
 
     @property
     def pairs_passes(self) -> bool:

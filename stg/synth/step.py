@@ -8,7 +8,6 @@ from stg.model.model import Layer
 from stg.parallel.schedules import Pass, PassKind, Turn
 from stg.synth.data_parallel import DataParallel
 from stg.synth.holdings import Holdings
-from stg.synth.kernel_times import COMPUTE_STREAM
 from stg.synth.links import bind, message_work
 from stg.synth.meanings import Boundary
 from stg.synth.pairing import named_for, paired, pairing_order
@@ -19,11 +18,10 @@ from stg.synth.skew import Skew
 from stg.synth.tensor_names import TensorNames, boundary_name
 from stg.synth.update import Update
 from stg.trace.builder import TemplateBuilder
-from stg.trace.template import Kind, Template, Work, single
+from stg.trace.template import Kind, Template, single
 from stg.trace.trace import GroupTable, Trace
 
 MAX_DISTINCT_NODES = 20_000_000
-PASS_CLASS = "pass"
 
 
 def distinct_nodes(setup: Setup, blocks: Blocks, skew: Skew | None) -> int:
@@ -37,8 +35,7 @@ def step_trace(
 ) -> Trace:
     """The logical trace: whole groups, direct messages, and a real GPU's streams.
 
-    In an `outline`, each run of layers is one node of the same duration. It takes the same time to the
-    nanosecond, because a layer waits only for ranks that run the same layer at the same time.
+    An `outline` leaves out the nodes of the layers.
     """
     if not outline:
         nodes = distinct_nodes(setup, blocks, skew)
@@ -57,10 +54,6 @@ def step_trace(
             template = _RankStep(setup, blocks, held, rank, outline, view).template()
             cohorts += bind(setup, skew.as_messages(template, position), rank, table, position)
     return Trace(tuple(cohorts), table.groups())
-
-
-def _outlined(name: str, duration_ns: int) -> Template:
-    return single(Work(name, Kind.COMPUTE, COMPUTE_STREAM, 0, op_class=PASS_CLASS), duration_ns)
 
 
 class _RankStep:
@@ -103,13 +96,13 @@ class _RankStep:
 
     def run_pass(self, scheduled: Pass, then_send: Turn) -> None:
         stage, _, kind = scheduled
-        layers = self.layers_of(scheduled)
+        layers = self.setup.layers_of(scheduled)
         runs = self.data_parallel.runs(scheduled, layers)
         for start, end in runs:
             self.data_parallel.before(scheduled, layers, start)
             key = (stage, kind, start, end)
             if key not in self.parts:
-                self.parts[key] = self.joined(layers[start:end], kind)
+                self.parts[key] = self.joined(layers[start:end], kind, self.lowered)
             self.program.then(self.parts[key], f"mb{scheduled.microbatch}.")
             # Messages go first: the next stage waits for them, and nothing waits for a bucket yet.
             for sender in then_send if end == len(layers) else ():
@@ -122,31 +115,22 @@ class _RankStep:
         if key not in self.pairs:
             # The order comes from even routing, since all members of a group must keep to the same one.
             even, own = (
-                [self.in_full(self.layers_of(one), one.kind, lowered) for one in turn]
+                [self.joined(self.setup.layers_of(one), one.kind, lowered) for one in turn]
                 for lowered in (by_layer(self.blocks), self.lowered)
             )
-            order, elapsed_ns = pairing_order(*even)
-            self.pairs[key] = _outlined("pair", elapsed_ns) if self.outline else paired(own[0], own[1], order)
-        for position in range(len(layers := self.layers_of(turn[0]))):
+            self.pairs[key] = own[0] if self.outline else paired(own[0], own[1], pairing_order(*even)[0])
+        for position in range(len(layers := self.setup.layers_of(turn[0]))):
             self.data_parallel.before(turn[0], layers, position)
         self.program.then(named_for(self.pairs[key], [f"mb{scheduled.microbatch}." for scheduled in turn]))
         for scheduled in turn:
             self.message(Kind.SEND, scheduled)
-        for layer in self.layers_of(turn[1]):
+        for layer in self.setup.layers_of(turn[1]):
             self.data_parallel.after(turn[1], layer)
 
-    def layers_of(self, scheduled: Pass) -> tuple[Layer, ...]:
-        return self.setup.stages[scheduled.stage][:: 1 if scheduled.kind == "forward" else -1]
-
-    def joined(self, layers: Sequence[Layer], kind: PassKind) -> Template:
-        if self.outline:
-            return _outlined(kind, sum(self.lowered(layer).pieces[kind].elapsed_ns for layer in layers))
-        return self.in_full(layers, kind, self.lowered)
-
-    def in_full(self, layers: Sequence[Layer], kind: PassKind, lowered: LoweredLayers) -> Template:
+    def joined(self, layers: Sequence[Layer], kind: PassKind, lowered: LoweredLayers) -> Template:
         builder = TemplateBuilder()
         cursor: list[int] = []
-        for layer in layers:
+        for layer in () if self.outline else layers:
             part = self.tensors.of_layer(layer, kind) if self.tensors else lowered(layer).pieces[kind].template
             cursor = builder.add(part, cursor, f"{layer.name}.")
         return builder.build()

@@ -9,7 +9,7 @@ from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes,
 from stg.synth.kernel_times import cast_bytes, streaming_work
 from stg.synth.links import collective_work, group_size, tie_reduce_work
 from stg.synth.meanings import Chore, SharedGradients
-from stg.synth.program import Program
+from stg.synth.program import Issuer
 from stg.synth.setup import Setup
 from stg.trace.template import Kind, Work, single
 from stg.units import ELEMENT_BYTES
@@ -25,7 +25,7 @@ def norm_group(setup: Setup) -> str:
 
 class Update:
     def __init__(
-        self, setup: Setup, holdings: Holdings, program: Program, resident: tuple[tuple[str, int], ...]
+        self, setup: Setup, holdings: Holdings, program: Issuer, resident: tuple[tuple[str, int], ...]
     ) -> None:
         self.setup, self.holdings, self.program, self.resident = setup, holdings, program, resident
         self.gradient_bytes = ELEMENT_BYTES[setup.gradient_dtype]
