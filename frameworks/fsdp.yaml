@@ -23,10 +23,10 @@ selections:
 launch_interval: 25 us
 # Fitted: see docs/accuracy.md.
 gemm_factor: 1.05
-attention_factor: 1.37
-streaming_factor: 1.08
+attention_factor: 1.38
+streaming_factor: 1.09
 cast_factor: 1.28
-overlap_cost: 0.424
+overlap_cost: 0.428
 expert_factor: 1.48
 allocator_slack: 0.0476
 job: {zero: 3}

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stg.api.explaining import Explanation, explain
     from stg.api.generating import Bundle, generate
     from stg.api.listing import presets
+    from stg.api.planning import Plan, Ranking, plan
     from stg.api.simulating import RankTime, Simulation, simulate
     from stg.api.validating import Finding, Validation, validate
     from stg.api.verifying import Verification, verify
@@ -30,7 +31,9 @@ __all__ = [
     "Explanation",
     "Finding",
     "InputError",
+    "Plan",
     "RankTime",
+    "Ranking",
     "Simulation",
     "Validation",
     "Verification",
@@ -39,6 +42,7 @@ __all__ = [
     "estimate",
     "explain",
     "generate",
+    "plan",
     "presets",
     "simulate",
     "validate",
@@ -54,6 +58,7 @@ _MODULES = {
     "validating": ("Finding", "Validation", "validate"),
     "verifying": ("Verification", "verify"),
     "generating": ("Bundle", "generate"),
+    "planning": ("Plan", "Ranking", "plan"),
     "listing": ("presets",),
 }
 

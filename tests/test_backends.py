@@ -135,4 +135,5 @@ def test_astra_sims_tracker_finds_the_peak_that_stg_estimates(tmp_path, job):
     bundle = stg.generate(**job, track_memory=True, output=tmp_path / "bundle")
     log = subprocess.run([bundle.output / "run.sh"], capture_output=True, text=True, check=True).stdout
     peak_mib = max(float(size) for size in re.findall(r"peak memory usage: ([\d.]+) MB", log))
-    assert peak_mib * 2**20 == pytest.approx(bundle.estimate.peak_memory_bytes, rel=0.04)
+    allocated_bytes = bundle.estimate.peak_memory_bytes - bundle.estimate.memory_bytes["slack"]
+    assert peak_mib * 2**20 == pytest.approx(allocated_bytes, rel=0.04)

@@ -53,7 +53,8 @@ def test_low_precision_casts_each_operand_once(generate):
     nodes = layer_nodes(generate, {}, dtype="fp8")
     # Read as bf16, and written narrow both ways round.
     assert nodes["mlp.act.cast"]["tensor_size"] == TOKENS * FFN * (2 + 1 + 1)
-    assert sum(node.attrs.get("op_class") == "cast" for name, node in nodes.items() if not name.startswith("mb")) == 8
+    # The four inputs of products, and the gradients of the seven projections' outputs.
+    assert sum(node.attrs.get("op_class") == "cast" for name, node in nodes.items() if not name.startswith("mb")) == 11
 
 
 def test_unfused_attention_computes_and_saves_every_score(generate):
@@ -112,8 +113,9 @@ def test_a_bundle_that_astra_sims_one_slot_slows_comes_with_a_warning(tmp_path, 
 def test_remainders_of_microseconds_are_carried(generate):
     job = tiny(gpus=1, dp=1, global_batch=16, set=FREE_COMPUTE | {"topology.device.kernel_latency": 1.4})
     nodes = read_nodes(generate(**job), 0)
-    assert {node.micros for node in nodes} == {1, 2}
-    assert sum(node.micros for node in nodes) == pytest.approx(1.4 * len(nodes), abs=0.5)
+    launches = [3 if node.attrs["op_class"] == "attention" else 1 for node in nodes]
+    assert {node.micros for node, count in zip(nodes, launches, strict=True) if count == 1} == {1, 2}
+    assert sum(node.micros for node in nodes) == pytest.approx(1.4 * sum(launches), abs=0.5)
 
 
 @pytest.mark.parametrize(

@@ -1,55 +1,107 @@
-"""The plan that is chosen when the job gives no degree."""
+"""`stg plan`, and the plan that is chosen when a job gives no degree."""
 
-import itertools
+import random
+import re
+import shlex
 
 import pytest
+from every_plan import every_estimate, gaps_to_the_best
+from support import run_stg
 
 import stg
 
 
-def test_the_choice_is_the_best_of_all_that_fit():
-    job = {"model": "llama3-8b", "topology": "dgx-a100", "gpus": 16, "set": {"topology.device.memory": 40}}
-    times = []
-    for tp, pp, vpp, micro_batch in itertools.product((1, 2, 4, 8), (1, 2, 4, 8, 16), range(1, 9), (1, 2)):
-        try:
-            estimate = stg.estimate(**job, tp=tp, pp=pp, vpp=vpp, micro_batch=micro_batch)
-        except stg.InputError:
-            continue
-        if estimate.peak_memory_bytes <= 36 * 2**30:
-            times.append(estimate.step_time_s)
-    chosen = stg.estimate(**job)
-    assert len(times) > 10 and chosen.peak_memory_bytes <= 36 * 2**30
-    assert chosen.step_time_s <= min(times) * 1.01
+def small_job(seed):
+    """One or two choices are fixed, so that the rest can be tried in a few seconds."""
+    chance = random.Random(seed)
+    job = {
+        "model": chance.choice(("llama3-8b", "llama3-8b", "gpt2", "mixtral-8x7b")),
+        "topology": chance.choice(("dgx-h100", "dgx-a100", "nvl72", "mi300x")),
+        "gpus": 4,
+        "global_batch": chance.choice((2, 4, 8)),
+        "seq_len": chance.choice((1024, 8192)),
+        "set": {"layers": chance.choice((3, 4, 5))},
+    }
+    job["set"] |= {} if job["topology"] == "mi300x" else {"topology.scale_up.size": chance.choice((2, 4))}
+    fixed = {"zero": chance.randrange(4), "recompute": "none", "micro_batch": 1}
+    return job | {key: fixed[key] for key in chance.sample(sorted(fixed), 1 + ("mixtral" in job["model"]))}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_first_choice_is_the_best_of_all_that_fit(seed):
+    job = small_job(seed)
+    estimates = list(every_estimate(job))
+    assert len(estimates) > 50
+    assert all(-1e-9 <= gap <= 0.01 for gap in gaps_to_the_best(job, estimates))
+
+
+def test_each_listed_command_gives_that_plan_and_generate_takes_the_first(tmp_path):
+    job = {"model": "mixtral-8x7b", "gpus": 8, "topology": "dgx-h100", "set": {"layers": 4}, "seq_len": 2048}
+    ranking = stg.plan(**job, top=4)
+    times = [plan.step_time_s for plan in ranking.plans]
+    assert len(times) == 4 and times == sorted(times) and ranking.considered > 1000
+    assert stg.generate(**job, dry_run=True).job == ranking.plans[0].job
+    for plan in ranking.plans:
+        assert stg.estimate(**plan.job).step_time_s == plan.step_time_s
+        run = run_stg(*shlex.split(plan.command)[1:], "-o", tmp_path / "bundle")
+        assert run.returncode == 0 and stg.estimate(tmp_path / "bundle").job == plan.job
+
+
+def test_the_legal_plans_are_counted():
+    job = {"model": "llama3-8b", "gpus": 4, "global_batch": 4, "zero": 1, "recompute": "none", "set": {"layers": 4}}
+    assert stg.plan(**job).considered == len(list(every_estimate(job)))
 
 
 def test_the_headline_job_fits():
     estimate = stg.estimate(model="llama3-70b", gpus=72)
-    assert estimate.fits and estimate.job["tp"] * estimate.job["pp"] * estimate.job["dp"] == 72
-    assert (estimate.job["global_batch"], estimate.job["seq_len"]) == (144, 8192)
+    job = estimate.job
+    assert estimate.fits and job["tp"] * job["cp"] * job["pp"] * job["dp"] == 72
+    assert (job["global_batch"], job["seq_len"]) == (144, 8192)
 
 
-def test_what_the_job_fixed_is_kept():
-    fixed = {"schedule": "gpipe", "micro_batch": 2, "zero": 0, "sequence_parallel": False, "global_batch": 8}
-    assert fixed.items() <= stg.estimate(model="llama3-8b", gpus=8, **fixed).job.items()
+@pytest.mark.parametrize(
+    "fixed",
+    [
+        {"schedule": "gpipe", "micro_batch": 2, "zero": 0, "sequence_parallel": False},
+        {"tp": 2, "recompute": "full"},
+        {"dp": 2, "vpp": 4},
+        {"schedule": "zbv", "cp": 2},
+        {"stage_layers": "10,8,8,6"},
+        {"shard_group": 2},
+        {"tp": 4, "cp": 1, "pp": 2},
+    ],
+)
+def test_what_the_job_fixed_is_kept_and_the_rest_is_searched(fixed):
+    plans = stg.plan(model="llama3-8b", gpus=8, global_batch=16, top=3, **fixed).plans
+    assert len({plan.command for plan in plans}) == 3
+    assert all(fixed.items() <= plan.job.items() and plan.fits for plan in plans)
 
 
-def test_any_degree_makes_the_others_1():
+def test_a_framework_built_on_fsdp_keeps_to_it():
+    assert {plan.job["zero"] for plan in stg.plan(model="llama3-8b", gpus=8, framework="torchtitan").plans} <= {2, 3}
+
+
+def test_any_degree_makes_the_others_1_outside_plan():
     job = stg.estimate(model="llama3-70b", gpus=72, tp=4).job
-    assert [job[key] for key in ("tp", "cp", "pp", "vpp", "ep", "etp", "dp", "micro_batch")] == [
-        4,
-        1,
-        1,
-        1,
-        1,
-        1,
-        18,
-        1,
-    ]
+    assert {job[key] for key in ("cp", "pp", "vpp", "ep", "etp", "micro_batch")} == {1} and job["dp"] == 18
 
 
-def test_when_nothing_fits_the_closest_plan_is_named():
-    with pytest.raises(stg.InputError, match=r"no plan fits llama3-70b on 4 x GB200 .* --tp \d --pp \d, needs"):
-        stg.estimate(model="llama3-70b", gpus=4)
+def test_a_fixed_value_that_no_plan_can_have_is_refused_with_its_reason():
+    with pytest.raises(stg.InputError, match=r"no plan is legal.*--tp 3 does not divide"):
+        stg.plan(model="llama3-8b", gpus=12, tp=3)
+
+
+def test_when_nothing_fits_it_says_by_how_much_and_each_remedy_works():
+    job = ["--model", "llama3-70b", "--gpus", "4"]
+    run = run_stg("plan", *job)
+    # 70.55e9 parameters of 16 bytes over four GPUs are 263 GiB each, before any activation.
+    needed, excess = map(float, re.search(r"needs ([\d.]+) GiB: ([\d.]+) GiB too much", run.stderr).groups())
+    assert run.returncode == 2 and 263 < needed < 275 and excess == pytest.approx(needed - 185, abs=0.1)
+    remedies = [line.partition(",")[0].split() for line in run.stderr.splitlines() if line.startswith("  ")]
+    assert [remedy[0] for remedy in remedies] == ["--offload-optimizer", "--gpus", "--set"]
+    assert all(run_stg("plan", *job, *remedy, "--top", 1).returncode == 0 for remedy in remedies)
+    with pytest.raises(stg.InputError, match="leave --zero open, as with"):
+        stg.plan(model="llama3-70b", gpus=8, zero=0, pp=1, tp=1)
 
 
 def test_a_stated_plan_that_does_not_fit_gets_a_warning_and_its_traces(tmp_path):

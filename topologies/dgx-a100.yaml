@@ -6,7 +6,7 @@ device:
   memory: 80 GiB
   memory_bandwidth: 2039 GB/s
   multiprocessors: 108
-  sustained_clock: 0.871
+  sustained_clock: 0.872
   gemm_efficiency: 0.936
   gemm_ramp: 232
   attention_efficiency: 0.57
@@ -24,7 +24,7 @@ tiers:
     startup: 10.1 us
     ramp: 30.3 us
     own_share: 0.263
-  - {name: scale_out, kind: switch, bandwidth: 25 GB/s, efficiency: 0.92, latency: 7.31 us}
+  - {name: scale_out, kind: switch, bandwidth: 25 GB/s, efficiency: 0.92, latency: 7.32 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md"
   - "Memory and scale-out: ai-dynamo/aiconfigurator@095f58a"

@@ -6,7 +6,7 @@ device:
   memory: 80 GiB
   memory_bandwidth: 3350 GB/s
   multiprocessors: 132
-  sustained_clock: 0.789
+  sustained_clock: 0.79
   gemm_efficiency: 0.905
   gemm_ramp: 167
   fp8_efficiency: 0.89
@@ -22,12 +22,12 @@ tiers:
     size: 8
     bandwidth: 450 GB/s
     efficiency: 0.763
-    latency: 0.78 us
-    startup: 5.42 us
-    ramp: 17.8 us
-    own_share: 0.326
-    in_switch_efficiency: 0.619
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.31 us}
+    latency: 0.744 us
+    startup: 5.51 us
+    ramp: 17.2 us
+    own_share: 0.334
+    in_switch_efficiency: 0.617
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.32 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md"
   - "Memory: ai-dynamo/aiconfigurator@095f58a; scale-out: NVIDIA/dgxc-benchmarking@841f546"

@@ -22,12 +22,12 @@ tiers:
     size: 8
     bandwidth: 450 GB/s
     efficiency: 0.763
-    latency: 0.78 us
-    startup: 5.42 us
-    ramp: 17.8 us
-    own_share: 0.326
-    in_switch_efficiency: 0.619
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.31 us}
+    latency: 0.744 us
+    startup: 5.51 us
+    ramp: 17.2 us
+    own_share: 0.334
+    in_switch_efficiency: 0.617
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.32 us}
 sources:
   - "Memory: pytorch/torchtitan@b5bcd76, benchmarks/llama3_h100_202412_torchtitan.md"
   - "Everything else but the clock is assumed to be as in dgx-h100"

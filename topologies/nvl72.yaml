@@ -22,13 +22,13 @@ tiers:
     kind: switch
     size: 72
     bandwidth: 900 GB/s
-    efficiency: 0.747
-    latency: 0.939 us
-    startup: 9.22 us
-    ramp: 21.6 us
-    own_share: 0.55
-    in_switch_efficiency: 0.487
-  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.31 us}
+    efficiency: 0.784
+    latency: 1.15 us
+    startup: 8.69 us
+    ramp: 24.4 us
+    own_share: 0.624
+    in_switch_efficiency: 0.496
+  - {name: scale_out, kind: switch, bandwidth: 50 GB/s, efficiency: 0.92, latency: 7.32 us}
 sources:
   - "Peak rates: stas00/ml-engineering@744d01e, compute/accelerator/README.md"
   - "Memory: NVIDIA/dgxc-benchmarking@841f546; visible size and NVLink: ai-dynamo/aiconfigurator@095f58a"

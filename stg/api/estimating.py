@@ -12,13 +12,15 @@ from stg.api import PathName
 from stg.errors import InputError, listing
 from stg.hardware.placement import place
 from stg.inputs.checked import plain_key
-from stg.search.planner import MEMORY_HEADROOM, Choice, choose
+from stg.search.choice import Choice, choose
 from stg.synth.error_bands import error_band
 from stg.synth.prediction import Prediction
 from stg.synth.request import read_request
 from stg.synth.setup import Setup
 from stg.synth.strategy import make_mesh
 from stg.units import counted, memory_text
+
+TIGHT_FIT = 0.03  # of the device's memory
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def summarise(choice: Choice) -> Estimate:
         memory_bytes={name.removesuffix("_bytes"): value for name, value in asdict(memory).items()},
         plan_reason=_reason(choice),
         placement=_placement_text(setup),
-        warnings=tuple(_warnings(prediction)),
+        warnings=(*_warnings(prediction), *_tight_fit(choice)),
         compute_s={part: value / 1e9 for part, value in prediction.kernel_ns.items()},
         step_time_range_s=band.range_s,
         range_basis=band.basis,
@@ -103,13 +105,21 @@ def _warnings(prediction: Prediction) -> Iterator[str]:
         yield "--recompute and a narrow --dtype skip a model's first and last blocks, and this one has no others"
 
 
+def _tight_fit(choice: Choice) -> Iterator[str]:
+    capacity = choice.prediction.setup.request.topology.device.memory_bytes
+    spare_bytes = capacity - choice.prediction.memory.peak_bytes
+    if choice.considered is not None and spare_bytes < TIGHT_FIT * capacity:
+        yield (
+            f"the chosen plan leaves only {memory_text(spare_bytes)} for the CUDA context and NCCL's buffers, which "
+            f"are not counted. To keep more free, give --set topology.device.memory={0.9 * capacity / 2**30:.3g}."
+        )
+
+
 def _reason(choice: Choice) -> str:
     if choice.considered is None:
         return "as given"
-    prediction = choice.prediction
-    spare = 1 - prediction.memory.peak_bytes / prediction.setup.request.topology.device.memory_bytes
-    room = f"with {MEMORY_HEADROOM:.0%} of memory to spare" if spare >= MEMORY_HEADROOM else "at all, and only just"
-    return f"of {counted(choice.considered, 'legal plan')}, the fastest that fits {room}"
+    place = "the fastest that fits" if choice.place == 1 else f"number {choice.place} in the list"
+    return f"of {counted(choice.considered, 'legal plan')}, {place}"
 
 
 def _placement_text(setup: Setup) -> str:

@@ -49,6 +49,10 @@ def to_document(struct: msgspec.Struct) -> dict[str, Any]:
     return document
 
 
+def to_json(value: object) -> bytes:
+    return msgspec.json.encode(value, enc_hook=str)
+
+
 def _convert(value: Any, info: inspect.Type, key: Text, extra: dict[str, Any] | None = None) -> Any:
     match info:
         case inspect.Metadata():

@@ -6,6 +6,7 @@ unless a flag is expected.
 
 import codecs
 import json
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -97,9 +98,15 @@ def _parse_json(text: str, path: Path) -> Any:
         raise InputError(f"{path} holds a number with too many digits") from None
 
 
+@lru_cache(maxsize=64)
+def _composed(text: str) -> Any:
+    """A sweep reads the same few files at every point."""
+    return yaml.compose(text, Loader=yaml.SafeLoader)
+
+
 def _parse_yaml(text: str, path: Path) -> Any:
     try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
+        root = _composed(text)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(part for part in (error.context, error.problem) if part)

@@ -1,164 +1,170 @@
-"""The fastest plan that fits, for a job that gives no degree.
+"""The fastest plans that fit, by branch and bound.
 
-Plans are taken in order of a quick lower bound on their step time, and estimated in full until the bound
-passes the best found.
+A branch is a generator. It yields ever closer lower bounds on the step time of its plans, each dearer to work out,
+and ends by adding smaller branches, by giving a prediction, or by finding that nothing in it fits. The branch with
+the lowest bound always goes on, so predictions come out fastest first, and most plans are never estimated.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from heapq import heappop, heappush
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
-from stg.errors import InputError
-from stg.model.rearrange import kv_heads_of
+from stg.model.recompute import Recompute
 from stg.parallel.schedules import SPLIT_BACKWARD
-from stg.synth.holdings import holdings_of
-from stg.synth.job import DEGREES
-from stg.synth.legality import expert_degrees, tensor_degrees
-from stg.synth.links import message_work
-from stg.synth.memory import memory_of
-from stg.synth.pieces import Blocks, by_layer, lower_blocks
+from stg.search import bounds
+from stg.search.lowering import Costs, Lowerings, costs_of
+from stg.search.space import Space
+from stg.synth.pieces import Blocks
 from stg.synth.prediction import Prediction
-from stg.synth.request import Request
-from stg.synth.setup import Setup, make_setup
-from stg.synth.strategy import Strategy, stated_strategy
-from stg.trace.template import Kind, ints
-from stg.units import divisors, memory_text
+from stg.synth.setup import Setup
+from stg.trace.template import Ints, ints
 
-# The estimate leaves out the CUDA context and the libraries' own buffers, and has its own error. Plans keep this free.
-MEMORY_HEADROOM = 0.1
-MAX_VPP = 8
-MICRO_BATCHES = (1, 2, 4, 8)
-# A plan that could gain less than this is not estimated: the gain is far inside the model's own error.
+# A plan that could gain less than this on another of its layout is not estimated: that is far inside the model's error.
 WORTHWHILE_GAIN = 0.005
 
-
-@dataclass(frozen=True)
-class Choice:
-    prediction: Prediction
-    considered: int | None  # None where the job gave the plan itself
+Branch = Iterator[float | Prediction]
 
 
-def choose(request: Request) -> Choice:
-    if any(getattr(request.job, degree) is not None for degree in DEGREES):
-        return Choice(Prediction(make_setup(request, stated_strategy(request.job))), None)
-    candidates = sorted(_candidates(request), key=lambda candidate: candidate.bound_ns)
-    capacity = request.topology.device.memory_bytes
-    for budget in (capacity * (1 - MEMORY_HEADROOM), capacity):
-        best: Prediction | None = None
-        for candidate in candidates:
-            if best is not None and candidate.bound_ns > best.even_time.total_ns * (1 - WORTHWHILE_GAIN):
-                break
-            prediction = candidate.prediction
-            if candidate.first_rank_bytes > budget or not prediction.fits_within(budget):
-                continue
-            if best is None or prediction.even_time.total_ns < best.even_time.total_ns:
-                best = prediction
-        if best is not None:
-            return Choice(best, len(candidates))
-    raise _nothing_fits(request, candidates)
+class _Zero(NamedTuple):
+    """What a ZeRO stage takes in a layout."""
+
+    block_bytes: Ints  # the state of a layer of each block
+    upkeep: bounds.Upkeep
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    prediction: Prediction
-    bound_ns: int
+class Search:
+    def __init__(self, space: Space) -> None:
+        self.space, self.lowerings = space, Lowerings()
+        self.capacity = space.request.topology.device.memory_bytes
+        self.queue: list[tuple[float, int, Setup, Branch | Prediction]] = []
+        self.order = count()
+        self.best_ns: dict[Setup, float] = defaultdict(lambda: math.inf)  # by layout
+        self.timed: dict[object, tuple[int, int]] = {}
+        for layout in sorted(space.layouts, key=lambda one: one.strategy.tp * one.strategy.cp * one.strategy.ep):
+            self.add(0, layout, self.layout_branch(layout))
 
-    @cached_property
-    def first_rank_bytes(self) -> int:
-        """The first pipeline rank is usually the fullest, and rules most plans out at a fraction of the cost."""
-        setup, blocks = self.prediction.setup, self.prediction.blocks
-        return memory_of(setup, by_layer(blocks), holdings_of(setup, blocks, 0), 0, quick=True).peak_bytes
+    def add(self, bound_ns: float, layout: Setup, item: Branch | Prediction) -> None:
+        heappush(self.queue, (bound_ns, next(self.order), layout, item))
+
+    def fastest(self, top: int) -> list[Prediction]:
+        """The best plan of each layout. If fewer than `top` layouts fit, the runners-up fill the list."""
+        found: dict[Setup, Prediction] = {}
+        passed_over = []
+        while self.queue and len(found) < top:
+            entry = bound_ns, _, layout, item = heappop(self.queue)
+            beaten = not isinstance(item, Prediction) and bound_ns > self.best_ns[layout] * (1 - WORTHWHILE_GAIN)
+            if layout in found or beaten:
+                passed_over.append(entry)
+            elif isinstance(item, Prediction):
+                found[layout] = item
+            else:
+                self.advance(bound_ns, layout, item)
+        ranked = list(found.values())
+        for entry in passed_over if len(ranked) < top else ():
+            heappush(self.queue, entry)
+        while self.queue and len(ranked) < top:
+            bound_ns, _, layout, item = heappop(self.queue)
+            if not isinstance(item, Prediction):
+                self.advance(bound_ns, layout, item)
+            elif item.even_time.total_ns >= found[layout].even_time.total_ns:  # the first choice must not hang on `top`
+                ranked.append(item)
+        return sorted(ranked, key=lambda prediction: prediction.even_time.total_ns)
+
+    def advance(self, bound_ns: float, layout: Setup, branch: Branch) -> None:
+        result = next(branch, None)
+        if isinstance(result, Prediction):
+            self.best_ns[layout] = min(self.best_ns[layout], result.even_time.total_ns)
+            self.add(result.even_time.total_ns, layout, result)
+        elif result is not None:
+            self.add(max(bound_ns, result), layout, branch)
+
+    def layout_branch(self, layout: Setup) -> Branch:
+        request, strategy = self.space.request, layout.strategy
+        sharded = [replace(layout, request=request.but(zero=zero)) for zero in self.space.zeros(strategy)]
+        if (room_bytes := self.capacity - min(map(bounds.state_bytes, sharded))) < 0:
+            return
+        sequences = request.global_batch // strategy.dp
+        # By work alone, so that coarse layouts go first, and bound the finer ones, which are dearer to lower.
+        yield from _while_rising(lambda: bounds.any_schedule_ns(layout, self.lowerings.inherited(layout), sequences))
+        zeros = [
+            _Zero(ints([bounds.state_bytes(one, block) for block in one.model.backward]), bounds.upkeep(one))
+            for one in sharded
+        ]
+        upkeeps = [
+            zero.upkeep for zero, one in zip(zeros, sharded, strict=True) if bounds.state_bytes(one) <= self.capacity
+        ]
+
+        def least_ns(costs: Costs) -> float:
+            return bounds.any_schedule_ns(layout, costs, sequences, upkeeps)
+
+        plain = None
+        for recompute in self.space.recomputes:
+            if plain is not None:
+                yield least_ns(bounds.with_full_recompute(layout, plain) if recompute == "full" else plain)
+            costs = self.lowerings.saturated(replace(layout, request=layout.request.but(recompute=recompute)))
+            plain, bound_ns = costs if plain is None else plain, least_ns(costs)
+            for size in reversed(self.space.micro_batches(strategy)):
+                if bounds.saved_bytes(layout, costs * size, sequences // size) <= room_bytes:
+                    self.add(bound_ns, layout, self.batch_branch(layout, recompute, size, costs, zeros))
+
+    def batch_branch(
+        self, layout: Setup, recompute: Recompute, micro_batch: int, saturated: Costs, zeros: list[_Zero]
+    ) -> Branch:
+        """The plans that share their lowered blocks."""
+        lean = replace(layout, request=layout.request.but(recompute=recompute))
+        microbatches = layout.request.global_batch // (layout.strategy.dp * micro_batch)
+
+        def least_costs() -> Costs:
+            return np.maximum(saturated, self.lowerings.inherited(lean, micro_batch)) * micro_batch
+
+        def fitting(costs: Costs) -> Iterator[tuple[float, Setup]]:
+            for setups in pipelines:
+                pipeline = bounds.pipeline_bound(setups[0], costs)
+                for setup, (block_bytes, upkeep) in zip(setups, zeros, strict=True):
+                    if pipeline.activations_bytes + pipeline.first_rank_layers @ block_bytes <= self.capacity:
+                        first_ns = pipeline.first_rank_ns + upkeep.first_layer_ns
+                        yield max(pipeline.time_ns, first_ns, upkeep.after(pipeline.average_ns, microbatches)), setup
+
+        yield bounds.any_schedule_ns(layout, least_costs(), microbatches, [zero.upkeep for zero in zeros])
+        pipelines = self.space.plans(layout, recompute, micro_batch)
+        known = None
+        while known is None or (least_costs() > known).any():
+            known = least_costs()
+            if not (plans := list(fitting(known))):
+                return
+            yield min(bound_ns for bound_ns, _ in plans)
+        kept = [setup for _, setup in plans]
+        blocks = self.lowerings.unsharded(max(kept, key=lambda setup: setup.strategy.schedule in SPLIT_BACKWARD))
+        for bound_ns, setup in fitting(costs_of(blocks)):
+            if setup in kept:
+                self.add(bound_ns, layout, self.plan_branch(setup, blocks))
+
+    def plan_branch(self, setup: Setup, unsharded: Blocks) -> Branch:
+        if Prediction(setup, unsharded).first_rank_bytes > self.capacity:
+            return
+        blocks = self.lowerings.exact(setup)
+        costs = costs_of(blocks)
+        exposed_ns, pipeline = bounds.exposed_ns(setup, costs), bounds.pipeline_bound(setup, costs)
+        yield max(pipeline.time_ns, pipeline.first_rank_ns + exposed_ns)
+        if setup.strategy.pp > 1:
+            key = (setup.strategy, *map(id, blocks.values()))
+            if key not in self.timed:
+                self.timed[key] = bounds.timed_bound(setup, blocks)
+            passes_ns, first_rank_ns = self.timed[key]
+            yield max(passes_ns, first_rank_ns + exposed_ns)
+        prediction = Prediction(setup, blocks)
+        if prediction.fits:
+            yield prediction
 
 
-def _strategies(request: Request) -> Iterator[Strategy]:
-    job, layers = request.job, len(request.model.layers)
-    heads = kv_heads_of(request.model)
-    for tp in (tp for tp in tensor_degrees(request) if not heads or tp <= request.model.dims[heads[0]]):
-        sequence_parallel = request.seq_len % tp == 0 if job.sequence_parallel is None else job.sequence_parallel
-        for micro_batch in [job.micro_batch] if job.micro_batch else MICRO_BATCHES:
-            for pp in (n for n in divisors(job.gpus // tp) if n <= layers):
-                for vpp in range(1, min(MAX_VPP, layers // pp) + 1 if pp > 1 else 2):
-                    schedule = job.schedule or ("interleaved" if vpp > 1 else "1f1b")
-                    dp = job.gpus // (tp * pp)
-                    for ep in expert_degrees(request, pp):
-                        yield Strategy(tp, pp, vpp, dp, sequence_parallel and tp > 1, schedule, micro_batch, ep=ep)
-
-
-def _candidates(request: Request) -> list[_Candidate]:
-    candidates, errors = [], []
-    lowered: dict[object, Blocks] = {}
-    for strategy in _strategies(request):
-        try:
-            setup = make_setup(request, strategy)
-        except InputError as error:
-            errors.append(error)
-            continue
-        # A layer's cost does not depend on the pipeline, nor on more of the placement than its own groups cover.
-        placement, mesh = setup.placement, setup.mesh
-        reach = max(mesh.size([axis]) * mesh.stride(axis) for axis in ("tp", "ep") if axis == "tp" or strategy.ep > 1)
-        with_dp = bool(setup.model.bags) or setup.reduces_every_microbatch
-        reach = mesh.ranks if with_dp else reach
-        covered = zip(placement.dimensions, placement.strides, strict=True)
-        links = tuple(dimension for dimension, stride in covered if stride < reach)
-        key = (
-            setup.model,
-            strategy.tp,
-            strategy.ep,
-            strategy.micro_batch,
-            setup.plan,
-            reach,
-            links,
-            with_dp and strategy.pp,
-        )
-        if key not in lowered:
-            lowered[key] = lower_blocks(setup)
-        candidates.append(_Candidate(Prediction(setup, lowered[key]), _bound_ns(setup, lowered[key])))
-    if not candidates:
-        raise InputError(f"no plan is legal for this job. With data parallelism alone, {errors[0]}")
-    return candidates
-
-
-def _bound_ns(setup: Setup, blocks: Blocks) -> int:
-    block_ns = {
-        block: lowered.pieces["forward"].elapsed_ns + lowered.pieces["backward"].elapsed_ns
-        for block, lowered in blocks.items()
-    }
-    stage_ns = [sum(block_ns[layer.block] for layer in stage) for stage in setup.stages]
-    pp, microbatches = setup.strategy.pp, setup.microbatches
-    if setup.strategy.schedule in SPLIT_BACKWARD or setup.pairs_passes:
-        # Paired passes hide each other's traffic, so only the kernels are certain to take their time.
-        stage_ns = [sum(blocks[layer.block].compute_ns for layer in stage) for stage in setup.stages]
-        return microbatches * max(sum(stage_ns[stage] for stage in setup.stages_of(rank)) for rank in range(pp))
-    # A rank runs all its passes, after the first microbatch reaches it and before the last has left it.
-    fill_ns = list(accumulate(stage_ns, initial=0))
-    bound_ns = max(fill_ns[rank] + microbatches * sum(stage_ns[rank::pp]) for rank in range(pp))
-    if setup.strategy.schedule != "1f1b" or pp == 1:
-        return bound_ns
-    # Under 1F1B, work that goes from rank `near` to rank `far` and back lets one microbatch in for each rank between.
-    sizes = (blocks[stage[-1].block].output_bytes for stage in setup.stages[:-1])
-    links_ns = (message_work(setup, "", Kind.SEND, rank, rank + 1, size)[1] for rank, size in enumerate(sizes))
-    reach_ns, fills_ns = 2 * np.cumsum([0, *links_ns]), ints(fill_ns)
-    near, far = np.triu_indices(pp)
-    warmup = pp - 1 - far
-    trips, rest = np.divmod(microbatches - 1 - warmup, far - near + 1)
-    trip_ns = fills_ns[far + 1] - fills_ns[near] + reach_ns[far] - reach_ns[near]
-    paths_ns = fills_ns[near] + reach_ns[near] + (trips + 1) * trip_ns + (warmup + rest) * ints(stage_ns)[near]
-    return int(paths_ns[trips >= 0].max(initial=bound_ns))
-
-
-def _nothing_fits(request: Request, candidates: list[_Candidate]) -> InputError:
-    lightest = sorted(candidates, key=lambda candidate: candidate.first_rank_bytes)[:8]
-    closest = min((candidate.prediction for candidate in lightest), key=lambda p: p.memory.peak_bytes)
-    strategy, device = closest.setup.strategy, request.topology.device
-    degrees = f"--tp {strategy.tp} --pp {strategy.pp}" + "".join(
-        f" --{name} {value}" for name, value in (("vpp", strategy.vpp), ("ep", strategy.ep)) if value > 1
-    )
-    return InputError(
-        f"no plan fits {request.model.spec.name} on {request.job.gpus:,} x {device.name} with "
-        f"{memory_text(device.memory_bytes)} each. The closest, {degrees}, needs "
-        f"{memory_text(closest.memory.peak_bytes)}. Use more GPUs or a shorter --seq-len; try --recompute, --zero 3 "
-        "or --cp; or give those degrees to go ahead all the same."
-    )
+def _while_rising(bound_ns: Callable[[], float]) -> Iterator[float]:
+    """Other branches go on between two looks, and what they lower may raise this bound."""
+    last_ns = 0.0
+    while (now_ns := bound_ns()) > last_ns:
+        yield (last_ns := now_ns)

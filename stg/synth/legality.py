@@ -22,7 +22,7 @@ def check_strategy(request: Request, strategy: Strategy) -> None:
     _check_context_parallel(request, strategy)
     _check_experts(request, strategy)
     _check_batch(request, strategy)
-    _check_pipeline(request, strategy)
+    check_pipeline(request, strategy)
     _check_selective(request, strategy)
     if request.job.track_memory and request.job.zero >= 2:
         raise InputError("--track-memory cannot follow the shards of ZeRO 2 or 3. Use --zero 0 or 1, or stg estimate.")
@@ -103,7 +103,7 @@ def _check_batch(request: Request, strategy: Strategy) -> None:
         )
 
 
-def _check_pipeline(request: Request, strategy: Strategy) -> None:
+def check_pipeline(request: Request, strategy: Strategy) -> None:
     pp, vpp, blocks = strategy.pp, strategy.vpp, len(request.model.layers)
     per_microbatch = strategy.dp * strategy.micro_batch
     microbatches = request.global_batch // per_microbatch

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from stg.collective import Collective
 from stg.hardware.network_cost import Span, collective_ns, message_ns, span_of
 from stg.hardware.placement import Placement
+from stg.parallel.mesh import Mesh
 from stg.synth.setup import Setup
 from stg.trace.template import Ints, Kind, Template, Work, ints
 from stg.trace.trace import Cohort, GroupTable, make_cohorts
@@ -33,6 +35,8 @@ _FIRST_TIE_SLOT = len(GROUPS)
 # Peer slots 0 and 1 are the next and the previous rank of the context-parallel ring; pipeline ranks follow,
 # and then the members of the expert-parallel group.
 _FIRST_PIPELINE_SLOT = 2
+# A mesh is placed once, and the planner's setups share it.
+_SPANS: WeakKeyDictionary[Mesh, dict[str, Span]] = WeakKeyDictionary()
 
 
 def group_size(setup: Setup, group: str) -> int:
@@ -46,10 +50,12 @@ def shard_group(setup: Setup, expert: bool) -> str:
     return "edp" if expert else "dp"
 
 
-@lru_cache(maxsize=64)
 def _group_span(setup: Setup, group: str) -> Span:
     """Placement cuts every group evenly, so the first of a kind stands for all."""
-    return span_of(setup.placement, setup.mesh.offsets(GROUPS[group][0]))
+    spans = _SPANS.setdefault(setup.mesh, {})
+    if group not in spans:
+        spans[group] = span_of(setup.placement, setup.mesh.offsets(GROUPS[group][0]))
+    return spans[group]
 
 
 @lru_cache(maxsize=4096)
@@ -87,9 +93,12 @@ def message_work(
 ) -> tuple[Work, int]:
     name = f"{what}.{kind.name.lower()}"
     work = Work(name, kind, name, size_bytes, slot=_FIRST_PIPELINE_SLOT + other)
+    return work, pipeline_message_ns(setup, pipeline_rank, other, size_bytes)
+
+
+def pipeline_message_ns(setup: Setup, pipeline_rank: int, other: int, size_bytes: int) -> int:
     stride = setup.mesh.stride("pp")
-    pair = pair_span(setup.placement, pipeline_rank * stride, other * stride)
-    return work, message_ns(setup.placement, pair, size_bytes)
+    return message_ns(setup.placement, pair_span(setup.placement, pipeline_rank * stride, other * stride), size_bytes)
 
 
 def shift_work(setup: Setup, name: str, direction: int, kind: Kind, size_bytes: int) -> tuple[Work, int]:

@@ -1,8 +1,10 @@
 """The most memory that a rank needs during a step."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
+from operator import add
 
 from stg.parallel.schedules import PassKind
 from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes, second_copy_bytes
@@ -48,15 +50,12 @@ def _telling_microbatches(setup: Setup, quick: bool) -> int:
 
 
 def _activations_bytes(setup: Setup, lowered: LoweredLayers, pipeline_rank: int, microbatches: int) -> int:
-    footprints: dict[tuple[int, PassKind], Footprint] = {}
-    level = peak = 0
-    for stage, _, kind in chain.from_iterable(setup.turns(pipeline_rank, microbatches)):
-        if (stage, kind) not in footprints:
-            footprints[stage, kind] = _pass_footprint(setup, lowered, stage, kind)
-        footprint = footprints[stage, kind]
-        peak = max(peak, level + footprint.peak_bytes)
-        level += footprint.net_bytes
-    return peak
+    slots = list(chain.from_iterable(setup.rhythm(pipeline_rank, microbatches)))
+    footprints = {slot: _pass_footprint(setup, lowered, *slot) for slot in set(slots)}
+    rises = {slot: footprint.peak_bytes for slot, footprint in footprints.items()}
+    changes = {slot: footprint.net_bytes for slot, footprint in footprints.items()}
+    levels: Iterator[int] = accumulate(map(changes.__getitem__, slots), initial=0)
+    return int(max(map(add, levels, map(rises.__getitem__, slots))))
 
 
 def memory_of(

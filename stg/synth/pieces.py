@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from stg.model.graph import Block, Role, Tensor
@@ -44,6 +44,13 @@ class Piece:
     @property
     def compute_ns(self) -> int:
         return self.kernel_ns.total()
+
+    @cached_property
+    def stream_ns(self) -> Counter[str]:
+        busy: Counter[str] = Counter()
+        for work, duration_ns in zip(self.template.work.tolist(), self.template.duration_ns.tolist(), strict=True):
+            busy[self.template.works[work].stream] += duration_ns
+        return busy
 
 
 class HeldParameter(NamedTuple):
@@ -134,7 +141,7 @@ def _row_dims(block: Block, weight: Tensor, plan: Plan) -> Sequence[str]:
     return [dim for dim in weight.dims if dim in product.outputs[0].dims] if product else weight.dims[:1]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def _sharded(
     model: Model, block: Block, plan: Plan, recompute: Policy, fuse: bool
 ) -> tuple[ShardedBlock, list[Launch], list[Launch]]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 from stg.sim.engine import run_trace
 from stg.sim.stream_rules import StreamRules
@@ -70,10 +71,11 @@ class Prediction:
     def fits(self) -> bool:
         return self.memory.peak_bytes <= self.setup.request.topology.device.memory_bytes
 
-    def fits_within(self, budget_bytes: float) -> bool:
-        """Stops at the first rank that does not."""
-        memories = (memory_of(self.setup, by_layer(self.blocks), held, rank) for rank, held in enumerate(self.holdings))
-        return all(memory.peak_bytes <= budget_bytes for memory in memories)
+    @cached_property
+    def first_rank_bytes(self) -> int:
+        """A lower bound on the peak, at a fraction of its cost. The first pipeline rank is usually the fullest."""
+        held = holdings_of(self.setup, self.blocks, 0)
+        return memory_of(self.setup, by_layer(self.blocks), held, 0, quick=True).peak_bytes
 
     def trace(self) -> Trace:
         return self._trace
@@ -135,7 +137,7 @@ class Prediction:
 
     def _kernel_ns(self, rank: int) -> dict[str, int]:
         setup = self.setup
-        passes = Counter((stage, kind) for turn in setup.turns(rank, setup.microbatches) for stage, _, kind in turn)
+        passes = Counter(chain.from_iterable(setup.rhythm(rank, setup.microbatches)))
         pieces = [
             (self.blocks[layer.block].pieces[kind], count)
             for (stage, kind), count in passes.items()

@@ -1,7 +1,9 @@
 """What the user asked for: options from every source merged, and the files that they name read."""
 
+import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from msgspec.structs import replace
 
 from stg.errors import InputError, listing, unknown
 from stg.hardware.topology import Topology, load_topology, topology_presets
-from stg.inputs.checked import SchemaVersion, convert, plain_key
+from stg.inputs.checked import SchemaVersion, convert, plain_key, to_json
 from stg.inputs.documents import Text, fault, read_document
 from stg.inputs.presets import with_changes
 from stg.model.loading import load_spec, model_presets
@@ -52,6 +54,11 @@ class Request:
     model: Model
     topology: Topology
     framework: Framework
+    stated: frozenset[str] = frozenset()  # the options that are the user's, rather than defaults
+
+    def but(self, **options: object) -> "Request":
+        """With other values for options that no file depends on."""
+        return dataclasses.replace(self, job=replace(self.job, **options))
 
     @property
     def global_batch(self) -> int:
@@ -90,7 +97,7 @@ def read_request(options: Mapping[str, Any], config: Path | None = None) -> Requ
         if value is None or isinstance(value, dict | list):
             raise fault(key, f"--set {key} needs a single value")
         changes[section if rest else ""][Text(rest or key, getattr(key, "place", ""))] = value
-    model = build_model(spec, changes[""], job.seq_len)
+    model = _model(_Recipe(to_json([spec, changes[""], job.seq_len]), spec, changes[""], job.seq_len))
     topology = with_changes(sources.topology, changes["topology"], "topology")
     if topology.device.peak_flops(job.dtype) is None:
         known = [dtype for dtype in ("fp32", "bf16", "fp16", "fp8") if topology.device.peak_flops(dtype)]
@@ -106,7 +113,21 @@ def read_request(options: Mapping[str, Any], config: Path | None = None) -> Requ
         job = replace(job, micro_batch=max(job.global_batch // job.gpus, 1) if job.global_batch else spec.batch_per_gpu)
     job = replace(job, stragglers=checked_stragglers(job.stragglers, job.gpus))
     job = replace(job, model=spec.name, topology=topology.name, framework=framework.name, set=changed)
-    return Request(job, sources, model, topology, framework)
+    return Request(job, sources, model, topology, framework, frozenset(chosen))
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    content: bytes
+    spec: Spec = field(compare=False)
+    changes: dict[str, Any] = field(compare=False)
+    seq_len: int | None
+
+
+@lru_cache(maxsize=32)
+def _model(recipe: _Recipe) -> Model:
+    """Jobs that share a model object also share its sharded blocks, which are most of an estimate's work."""
+    return build_model(recipe.spec, recipe.changes, recipe.seq_len)
 
 
 def _set_value(value: object) -> int | str:

@@ -16,7 +16,7 @@ from stg.model.model import Layer, Model, Parameter
 from stg.model.rearrange import rearranged
 from stg.parallel.layout import Layout, Plan, make_wishes
 from stg.parallel.mesh import Mesh
-from stg.parallel.schedules import Pass, Turn, rank_of_stage, turns
+from stg.parallel.schedules import V_SHAPED, PassKind, Slots, Turn, rank_of_stage, rhythm, turns
 from stg.parallel.stages import split_stages
 from stg.parallel.steps import Compute
 from stg.synth.legality import check_strategy
@@ -51,11 +51,14 @@ class Setup:
         return rank_of_stage(self.strategy.schedule, stage, self.strategy.pp)
 
     def stages_of(self, pipeline_rank: int) -> list[int]:
-        return [stage for stage in range(len(self.stages)) if self.rank_of_stage(stage) == pipeline_rank]
+        pp, stages = self.strategy.pp, len(self.stages)
+        if self.strategy.schedule in V_SHAPED:
+            return [pipeline_rank, stages - 1 - pipeline_rank]
+        return list(range(pipeline_rank, stages, pp))
 
-    def layers_of(self, scheduled: Pass) -> tuple[Layer, ...]:
+    def layers_of(self, stage: int, kind: PassKind) -> tuple[Layer, ...]:
         """In the order in which they run."""
-        return self.stages[scheduled.stage][:: 1 if scheduled.kind == "forward" else -1]
+        return self.stages[stage][:: 1 if kind == "forward" else -1]
 
     @property
     def pairs_passes(self) -> bool:
@@ -66,6 +69,10 @@ class Setup:
     def turns(self, pipeline_rank: int, microbatches: int) -> list[Turn]:
         strategy = self.strategy
         return turns(strategy.schedule, pipeline_rank, strategy.pp, strategy.vpp, microbatches, self.pairs_passes)
+
+    def rhythm(self, pipeline_rank: int, microbatches: int) -> list[Slots]:
+        strategy = self.strategy
+        return rhythm(strategy.schedule, pipeline_rank, strategy.pp, strategy.vpp, microbatches, self.pairs_passes)
 
     @cached_property
     def reshards_weights(self) -> bool:
@@ -125,13 +132,16 @@ class Setup:
         return self.dims[SLOTS] * self.strategy.pp // self.mesh.ranks
 
     def local_size(self, dim: str, layout: Layout) -> int:
-        size = self.dims[dim] // self.mesh.size(layout.axes_of(dim))
+        size = self.dims[dim]
+        for axis, cut in layout.cuts:
+            if cut == dim:
+                size //= self.mesh.axes[axis][0]
         if self.load and dim == SLOTS and ("ep", self.plan.expert_dim) in layout.cuts:
             return size // self.even_load * self.load
         return size
 
     def local_elements(self, dims: Collection[str], layout: Layout) -> int:
-        return math.prod(self.local_size(dim, layout) for dim in dims)
+        return math.prod([self.local_size(dim, layout) for dim in dims])
 
     def flops(self, step: Compute) -> int:
         return int(step.flops(self.local_size, lambda count: count // self.strategy.cp))

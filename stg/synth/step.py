@@ -96,7 +96,7 @@ class _RankStep:
 
     def run_pass(self, scheduled: Pass, then_send: Turn) -> None:
         stage, _, kind = scheduled
-        layers = self.setup.layers_of(scheduled)
+        layers = self.setup.layers_of(scheduled.stage, scheduled.kind)
         runs = self.data_parallel.runs(scheduled, layers)
         for start, end in runs:
             self.data_parallel.before(scheduled, layers, start)
@@ -115,16 +115,16 @@ class _RankStep:
         if key not in self.pairs:
             # The order comes from even routing, since all members of a group must keep to the same one.
             even, own = (
-                [self.joined(self.setup.layers_of(one), one.kind, lowered) for one in turn]
+                [self.joined(self.setup.layers_of(one.stage, one.kind), one.kind, lowered) for one in turn]
                 for lowered in (by_layer(self.blocks), self.lowered)
             )
             self.pairs[key] = own[0] if self.outline else paired(own[0], own[1], pairing_order(*even)[0])
-        for position in range(len(layers := self.setup.layers_of(turn[0]))):
+        for position in range(len(layers := self.setup.layers_of(turn[0].stage, turn[0].kind))):
             self.data_parallel.before(turn[0], layers, position)
         self.program.then(named_for(self.pairs[key], [f"mb{scheduled.microbatch}." for scheduled in turn]))
         for scheduled in turn:
             self.message(Kind.SEND, scheduled)
-        for layer in self.setup.layers_of(turn[1]):
+        for layer in self.setup.layers_of(turn[1].stage, turn[1].kind):
             self.data_parallel.after(turn[1], layer)
 
     def joined(self, layers: Sequence[Layer], kind: PassKind, lowered: LoweredLayers) -> Template:

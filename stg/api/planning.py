@@ -1,0 +1,77 @@
+"""`stg.plan`."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from stg.api import PathName
+from stg.api.estimating import Estimate, summarise
+from stg.inputs.checked import convert, plain_key
+from stg.search.choice import ranked
+from stg.search.space import SEARCHED
+from stg.synth.request import read_request
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Estimate):
+    bubble: float  # the share of the step, messages in flight included
+    exposed_comm: float  # the share of the step in collectives that no kernel hides
+    command: str  # that generates it
+
+
+@dataclass(frozen=True)
+class Ranking:
+    plans: tuple[Plan, ...]  # best first
+    considered: int  # the legal plans that the search covered
+    warnings: tuple[str, ...]
+
+
+class _Options(Struct):
+    top: Annotated[int, Meta(ge=1, le=1000)]
+
+
+def plan(config: PathName | None = None, *, top: int | str = 10, **options: object) -> Ranking:
+    """Rank the plans that fit. Every option that the job gives is kept, and the rest are searched."""
+    request = read_request(options, None if config is None else Path(config))
+    choices = ranked(request, convert({"top": top}, _Options).top)
+    given = {"config": config} | {plain_key(key): value for key, value in options.items()}
+    plans = []
+    for estimate in map(summarise, choices):
+        time_s, step_s = estimate.time_s, estimate.step_time_s
+        plans.append(
+            Plan(
+                **vars(estimate),
+                bubble=time_s["pipeline"] / step_s,
+                exposed_comm=(time_s["tensor_parallel"] + time_s["data_parallel"]) / step_s,
+                command=shlex.join(["stg", "generate", *_flags(given | _chosen(estimate.job))]),
+            )
+        )
+    warnings = list(plans[0].warnings)
+    if request.job.stragglers or request.job.jitter or request.job.routing_skew:
+        warnings.append("plans are ranked as if routing were even and all ranks ran at full speed")
+    return Ranking(tuple(plans), choices[0].considered or 0, tuple(warnings))
+
+
+def _chosen(job: Mapping[str, Any]) -> dict[str, object]:
+    """Without what a job that gives tp and pp has anyway."""
+    usual = {"cp": 1, "vpp": 1, "ep": 1, "recompute": "none", "schedule": "interleaved" if job["vpp"] > 1 else "1f1b"}
+    chosen = {key: job[key] for key in SEARCHED if job[key] != usual.get(key)}
+    return chosen | ({"sequence_parallel": False} if job["tp"] > 1 and not job["sequence_parallel"] else {})
+
+
+def _flags(options: Mapping[str, object]) -> Iterator[str]:
+    for key, value in options.items():
+        name = key.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--no-{name}"
+        elif isinstance(value, Mapping):
+            yield from (word for item in value.items() for word in (f"--{name}", "{}={}".format(*item)))
+        elif isinstance(value, list | tuple):
+            yield from (f"--{name}", ",".join(map(str, value)))
+        elif value is not None:
+            yield from (f"--{name}", os.fspath(value) if isinstance(value, os.PathLike) else str(value))

@@ -1,0 +1,223 @@
+"""Quick figures that a plan's time and memory cannot fall below."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from stg.collective import Collective
+from stg.model.graph import Block
+from stg.model.model import Model
+from stg.parallel.schedules import SPLIT_BACKWARD, V_SHAPED
+from stg.parallel.stages import split_stages
+from stg.search.lowering import BACKWARD, FORWARD, HALVES, INPUTS, PAIRED, SAVED, Costs, costs_of
+from stg.synth.clock import time_passes
+from stg.synth.holdings import offloaded_bytes, optimizer_state_bytes, second_copy_bytes, shard_count
+from stg.synth.links import collective_work, group_size, shard_group
+from stg.synth.pieces import Blocks
+from stg.synth.setup import Setup
+from stg.trace.template import Ints, ints
+from stg.units import ELEMENT_BYTES, bytes_of
+
+# Stages that stg balances give the fullest rank at least this share of an even part of the activations.
+BALANCE = 0.75
+
+
+class Elements(NamedTuple):
+    dense: int
+    expert: int
+
+
+@lru_cache(maxsize=64)
+def _block_elements(model: Model) -> dict[Block, Elements]:
+    """Whole, and without tied copies and embedding bags."""
+    skipped = {tensor for _, tensor in model.ties} | {bag.inputs[1] for bag in model.bags}
+    counts = {}
+    for block in model.backward:
+        sizes: Counter[bool] = Counter()
+        for tensor in (tensor for tensor in block.parameters if tensor not in skipped):
+            sizes[model.sharding.experts in tensor.dims] += math.prod(model.dims[dim] for dim in tensor.dims)
+        counts[block] = Elements(sizes[False], sizes[True])
+    return counts
+
+
+@lru_cache(maxsize=64)
+def _layer_counts(model: Model) -> Counter[Block]:
+    return Counter(layer.block for layer in model.layers)
+
+
+@lru_cache(maxsize=1024)
+def _stage_counts(model: Model, stages: int, stated: str | None) -> Ints:
+    """How often each stage has each block."""
+    counts = [Counter(layer.block for layer in stage) for stage in split_stages(model, stages, stated)]
+    return ints([[count[block] for block in model.backward] for count in counts])
+
+
+def _held(setup: Setup, counts: Mapping[Block, float]) -> Elements:
+    """By one rank, of so many layers."""
+    whole, strategy = _block_elements(setup.model), setup.strategy
+    dense, expert = (sum(count * whole[block][kind] for block, count in counts.items()) for kind in (0, 1))
+    return Elements(int(dense // strategy.tp), int(expert // (strategy.ep * strategy.etp)))
+
+
+def _average_held(setup: Setup) -> Elements:
+    return _held(setup, {block: count / setup.strategy.pp for block, count in _layer_counts(setup.model).items()})
+
+
+def _shards(setup: Setup, held: Elements) -> int:
+    return sum(elements // shard_count(setup, bool(expert)) for expert, elements in enumerate(held))
+
+
+def state_bytes(setup: Setup, block: Block | None = None) -> int:
+    """The weights, gradients and optimizer state of one layer of `block`, or of the average pipeline rank."""
+    job, gradient_bytes = setup.request.job, ELEMENT_BYTES[setup.gradient_dtype]
+    held = _held(setup, {block: 1}) if block else _average_held(setup)
+    whole = sum(held)
+    weights = min(whole * setup.element_bytes, bytes_of(whole, job.dtype) + second_copy_bytes(setup, whole))
+    sharded_bytes = optimizer_state_bytes(setup) - offloaded_bytes(setup) + gradient_bytes * (job.zero >= 2)
+    return (
+        weights * (not setup.reshards_weights)
+        + whole * gradient_bytes * (not setup.reduces_every_microbatch)
+        + _shards(setup, held) * sharded_bytes
+    )
+
+
+def with_full_recompute(layout: Setup, costs: Costs) -> Costs:
+    """From the costs with none. A framework need not rerun the end of a block, but that is far under half of it."""
+    rerun = costs[:, [FORWARD]] / 2 * (_inner_counts(layout.model)[:, None] > 0)
+    return np.asarray(costs + rerun * np.isin(range(SAVED + 1), (BACKWARD, INPUTS, HALVES)))
+
+
+def fullest_share(layout: Setup) -> float:
+    """Of an even part of the layers, what the early ranks have at least. They hold the most microbatches."""
+    pp = layout.strategy.pp
+    uneven = layout.request.job.stage_layers or len(layout.model.layers) < 2 * pp
+    return 1 if pp == 1 else 1 / (1 + math.log(pp)) if uneven else BALANCE
+
+
+def saved_bytes(layout: Setup, costs: Costs, microbatches: int) -> float:
+    """Under any schedule, a rank holds a microbatch for itself and for each rank after it."""
+    pp, inner = layout.strategy.pp, _inner_counts(layout.model)
+    return float(inner @ costs[:, SAVED]) * fullest_share(layout) * min(microbatches, pp) / pp
+
+
+@lru_cache(maxsize=64)
+def _inner_counts(model: Model) -> Ints:
+    counts = Counter(layer.block for layer in model.layers[1:-1])
+    return ints([counts[block] for block in model.backward])
+
+
+def any_schedule_ns(layout: Setup, costs: Costs, microbatches: int, upkeeps: Iterable["Upkeep"] = ()) -> float:
+    """From the work of the average rank, and of the one with the most layers."""
+    strategy, inner = layout.strategy, _inner_counts(layout.model)
+    may_pair = strategy.ep > 1 and strategy.pp > 1
+    block_ns = costs[:, PAIRED] if may_pair else costs[:, FORWARD] + costs[:, [BACKWARD, HALVES]].min(axis=1)
+    even_ns = _stage_counts(layout.model, 1, None)[0] @ block_ns / strategy.pp
+    uneven_ns = -(-inner.sum() // strategy.pp) * block_ns[inner > 0].min() if inner.any() else 0
+    work_ns = float(microbatches * even_ns)
+    return max(microbatches * uneven_ns, min((one.after(work_ns, 1) for one in upkeeps), default=work_ns))
+
+
+class PipelineBound(NamedTuple):
+    time_ns: float
+    first_rank_ns: float  # when the rank of the first stage ends its passes
+    average_ns: float  # of the ranks' work
+    microbatch_ns: float  # on the busiest rank, once under way
+    activations_bytes: float  # on the first rank
+    first_rank_layers: Ints  # of each block
+
+
+def pipeline_bound(setup: Setup, costs: Costs) -> PipelineBound:
+    """A rank runs all its passes, after the first microbatch reaches it and before the last has left it."""
+    strategy, microbatches, name = setup.strategy, setup.microbatches, setup.strategy.schedule
+    pp, counts = strategy.pp, _stage_counts(setup.model, strategy.pp * strategy.vpp, setup.request.job.stage_layers)
+    stages, ranks = counts @ costs, np.arange(pp)
+    own = stages[:pp] + stages[: pp - 1 : -1] if name in V_SHAPED else stages.reshape(-1, pp, SAVED + 1).sum(axis=0)
+    forward, returning = stages[:, FORWARD], stages[:, INPUTS if name in SPLIT_BACKWARD else BACKWARD]
+    columns = {"dualpipev": [BACKWARD, HALVES], "zbv": [HALVES], "zero-bubble": [HALVES]}.get(name, [BACKWARD])
+    alone = own[:, FORWARD] + own[:, columns].min(axis=1)
+    steady = np.minimum(own[:, PAIRED], alone) if setup.pairs_passes else alone
+    unpaired = (3 * pp - ranks) / 2 - 1 if name == "dualpipev" else 0  # microbatches, as the pipeline fills and drains
+    busy = microbatches * steady + unpaired * (alone - steady)
+    ends = np.cumsum(forward[:pp]) - forward[:pp] + busy
+    ahead = np.minimum(pp - ranks, microbatches)
+    if name in ("1f1b", "zero-bubble"):
+        # With only so many forward passes done, a rank waits for the first gradient to come back.
+        back = forward.sum() + returning.sum() - np.cumsum(returning)
+        ends = np.maximum(ends, back + busy - ahead * forward)
+    first_ns = ends[0] if name in SPLIT_BACKWARD else (ends + np.cumsum(returning[:pp]) - returning[:pp]).max()
+    first_ns = max(first_ns, forward.sum() + returning.sum())
+    in_flight = {"gpipe": microbatches, "1f1b": pp, "zero-bubble": pp}.get(name, 2 * pp - 1)
+    held = min(in_flight, microbatches) * stages[0, SAVED]
+    held += pp * (own[0, SAVED] - stages[0, SAVED]) if name == "interleaved" else 0
+    layers = counts[0] + counts[-1] if name in V_SHAPED else counts[::pp].sum(axis=0)
+    return PipelineBound(max(ends.max(), first_ns), first_ns, busy.mean(), steady.max(), held, layers)
+
+
+def timed_bound(setup: Setup, blocks: Blocks) -> tuple[int, int]:
+    """The time of the passes alone, on all ranks and on the first, from the first two rounds of pp microbatches.
+
+    Once under way a schedule repeats each round, and no later round is quicker than the busiest rank's work in it.
+    """
+    pp, microbatches = setup.strategy.pp, setup.microbatches
+    timed = min(2 * pp + microbatches % pp, microbatches)
+    clocks = time_passes(setup, blocks, timed)
+    rest_ns = (microbatches - timed) * int(pipeline_bound(setup, costs_of(blocks)).microbatch_ns)
+    return max(clock.now_ns for clock in clocks) + rest_ns, clocks[0].now_ns + rest_ns
+
+
+class Upkeep(NamedTuple):
+    """What data parallelism and the optimizer take, whatever the pipeline."""
+
+    first_layer_ns: int  # its weights come before the first pass, and its gradients go after the last
+    update_ns: int  # on the average rank, as are the next two
+    each_microbatch_ns: int  # for which traffic holds the links
+    once_ns: int
+
+    def after(self, work_ns: float, microbatches: int) -> float:
+        """The least step, given the average rank's work."""
+        return self.update_ns + max(work_ns, self.once_ns + microbatches * self.each_microbatch_ns)
+
+
+def upkeep(setup: Setup) -> Upkeep:
+    held = _average_held(setup)
+    reduce_ns, gather_ns = _traffic_ns(setup, held)
+    repeated_ns = reduce_ns * setup.reduces_every_microbatch + gather_ns * setup.reshards_weights
+    first_layer_ns = sum(_traffic_ns(setup, _held(setup, {setup.model.layers[0].block: 1})))
+    return Upkeep(first_layer_ns, _update_ns(setup, held), repeated_ns, reduce_ns + gather_ns - repeated_ns)
+
+
+def exposed_ns(setup: Setup, costs: Costs) -> float:
+    """What the first rank's buckets and update add to its passes. The costs must be true ones, since they hide some."""
+    strategy, job, model = setup.strategy, setup.request.job, setup.model
+    counts = _stage_counts(model, strategy.pp * strategy.vpp, job.stage_layers)
+    parts = (counts[0], counts[setup.stages_of(0)].sum(axis=0))
+    stage, rank = (_held(setup, dict(zip(model.backward, part.tolist(), strict=True))) for part in parts)
+    reduce_ns, gather_ns = _traffic_ns(setup, rank)
+    first_reduce_ns, first_gather_ns = _traffic_ns(setup, _held(setup, {model.layers[0].block: 1}))
+    if job.zero >= 2 or setup.request.framework.overlap_grad_reduce:
+        hiding_ns = counts[0] @ (costs[:, FORWARD] * setup.pairs_passes + costs[:, [BACKWARD, HALVES]].max(axis=1))
+        reduce_ns = max(first_reduce_ns, _traffic_ns(setup, stage)[0] - int(hiding_ns))
+    return reduce_ns + (first_gather_ns if setup.gathers_ahead else gather_ns) + _update_ns(setup, rank)
+
+
+def _update_ns(setup: Setup, held: Elements) -> int:
+    device, updated = setup.request.topology.device, _shards(setup, held)
+    moved_bytes = updated * (3 * ELEMENT_BYTES[setup.gradient_dtype] + 2 * optimizer_state_bytes(setup))
+    return int(moved_bytes / device.memory_bandwidth + 2 * updated * offloaded_bytes(setup) / device.host_bandwidth)
+
+
+def _traffic_ns(setup: Setup, held: Elements) -> tuple[int, int]:
+    """To reduce these gradients and to gather these weights, each in one piece."""
+    zero, reduce_ns, gather_ns = setup.request.job.zero, 0, 0
+    for expert, elements in enumerate(held):
+        group = shard_group(setup, bool(expert))
+        if elements and (members := group_size(setup, group)) > 1:
+            reducing = Collective.REDUCE_SCATTER if zero else Collective.ALL_REDUCE
+            reduce_ns += collective_work(setup, "", reducing, group, elements * ELEMENT_BYTES[setup.gradient_dtype])[1]
+            shard_bytes = elements // members * setup.element_bytes
+            gather_ns += collective_work(setup, "", Collective.ALL_GATHER, group, shard_bytes)[1] if zero else 0
+    return reduce_ns, gather_ns

@@ -1,0 +1,122 @@
+"""The legal plans of a job: every value of what it left open, with what it fixed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
+
+from stg.errors import InputError
+from stg.model.recompute import Recompute
+from stg.parallel.schedules import V_SHAPED, ScheduleName
+from stg.synth.legality import check_pipeline, check_strategy, expert_degrees, tensor_degrees
+from stg.synth.request import Request
+from stg.synth.setup import Setup, make_setup
+from stg.synth.strategy import Strategy
+from stg.units import divisors
+
+Pipeline = tuple[ScheduleName, int]  # with its vpp
+SEARCHED = ("tp", "cp", "pp", "vpp", "ep", "zero", "micro_batch", "recompute", "schedule")
+
+
+class Space:
+    """A layout is a choice of tp, cp, pp and ep. Each is kept as the setup of one legal plan that has it."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self._pipelines: dict[tuple[int, int], list[Pipeline]] = {}
+        self._errors: list[InputError] = []
+        self.layouts = [layout for strategy in self._degrees() if (layout := self._layout(strategy))]
+        if not self.layouts:
+            raise InputError(f"no plan is legal for this job. For the simplest, {self._errors[0]}")
+        self.recomputes = self._recomputes(self.layouts[0])
+
+    @property
+    def size(self) -> int:
+        return len(self.recomputes) * sum(
+            len(self.zeros(layout.strategy)) * len(self.pipelines(replace(layout.strategy, micro_batch=micro_batch)))
+            for layout in self.layouts
+            for micro_batch in self.micro_batches(layout.strategy)
+        )
+
+    def micro_batches(self, strategy: Strategy) -> list[int]:
+        fixed, batch = self.request.job.micro_batch, self.request.global_batch
+        sizes = [fixed] if fixed else divisors(max(batch // strategy.dp, 1))
+        return [size for size in sizes if batch % (strategy.dp * size) == 0]
+
+    def zeros(self, strategy: Strategy) -> tuple[int, ...]:
+        """The usual one first, since it wins a tie."""
+        job = self.request.job
+        if "zero" in self.request.stated:
+            return (job.zero,)
+        if job.shard_group:
+            return (3,)
+        if job.track_memory:
+            return (1, 0)
+        # A framework that is built on FSDP has just its two forms. With one replica, 0, 1 and 2 shard nothing.
+        return (3, 2) if job.zero >= 2 else (1, 3) if strategy.dp * strategy.cp == 1 else (1, 0, 2, 3)
+
+    def pipelines(self, strategy: Strategy) -> list[Pipeline]:
+        key = (strategy.pp, self.request.global_batch // (strategy.dp * strategy.micro_batch))
+        if key not in self._pipelines:
+            self._pipelines[key] = [one for one in self._wanted_pipelines(strategy.pp) if self._runs(strategy, one)]
+        return self._pipelines[key]
+
+    def _wanted_pipelines(self, pp: int) -> list[Pipeline]:
+        job, model = self.request.job, self.request.model
+        if pp == 1 and job.schedule is None:
+            return [("1f1b", job.vpp or 1)]
+        names: list[ScheduleName] = [job.schedule] if job.schedule else sorted(get_args(ScheduleName))
+        if job.vpp or job.stage_layers:
+            vpp = job.vpp or max(len(str(job.stage_layers).replace(",", " ").split()) // pp, 1)
+            return [(name, vpp) for name in names]
+        chunks = {"interleaved": range(2, max(len(model.layers) // pp, 2) + 1), **dict.fromkeys(V_SHAPED, range(2, 3))}
+        return [(name, vpp) for name in names for vpp in chunks.get(name, [1])]
+
+    def _runs(self, strategy: Strategy, pipeline: Pipeline) -> bool:
+        try:
+            check_pipeline(self.request, replace(strategy, schedule=pipeline[0], vpp=pipeline[1]))
+        except InputError as error:
+            self._errors = self._errors or [error]
+            return False
+        return True
+
+    def _degrees(self) -> Iterator[Strategy]:
+        request, job, etp = self.request, self.request.job, self.request.job.etp or 1
+        for tp in [job.tp] if job.tp else tensor_degrees(request):
+            cps = [job.cp] if job.cp else divisors(max(job.gpus // tp, 1))
+            for cp in (cp for cp in cps if job.cp or cp == 1 or request.seq_len % (2 * cp) == 0):
+                cut = request.seq_len % (tp * (2 * cp if cp > 1 else 1)) == 0
+                sequence_parallel = tp > 1 and (cut if job.sequence_parallel is None else job.sequence_parallel)
+                pps = [pp for pp in divisors(max(job.gpus // (tp * cp), 1)) if pp <= len(request.model.layers)]
+                for pp in [job.pp] if job.pp else pps:
+                    dp = job.dp or max(job.gpus // (tp * cp * pp), 1)
+                    for ep in [job.ep] if job.ep else expert_degrees(request, pp, etp):
+                        yield Strategy(tp, pp, 1, dp, sequence_parallel, "1f1b", job.micro_batch or 1, cp, ep, etp)
+
+    def _layout(self, strategy: Strategy) -> Setup | None:
+        sized = (replace(strategy, micro_batch=size) for size in self.micro_batches(strategy))
+        plans = (replace(one, schedule=name, vpp=vpp) for one in sized for name, vpp in self.pipelines(one))
+        name, vpp = self._wanted_pipelines(strategy.pp)[0]
+        try:
+            simplest = next(plans, None) or replace(strategy, schedule=name, vpp=vpp)
+            return make_setup(self.request.but(zero=self.zeros(strategy)[0]), simplest)
+        except InputError as error:
+            self._errors = self._errors or [error]
+            return None
+
+    def _recomputes(self, layout: Setup) -> list[Recompute]:
+        if "recompute" in self.request.stated or self.request.job.recompute != "none":
+            return [self.request.job.recompute]
+        if not layout.model.inner_blocks:
+            return ["none"]
+        try:
+            check_strategy(layout.request.but(recompute="selective"), layout.strategy)
+        except InputError:
+            return ["none", "full"]  # the framework selects steps that this model does not have
+        return ["none", "selective", "full"]
+
+    def plans(self, layout: Setup, recompute: Recompute, micro_batch: int) -> list[list[Setup]]:
+        """For each pipeline, a plan at each ZeRO stage."""
+        sized = replace(layout.strategy, micro_batch=micro_batch)
+        requests = [self.request.but(zero=zero, recompute=recompute) for zero in self.zeros(sized)]
+        strategies = (replace(sized, schedule=name, vpp=vpp) for name, vpp in self.pipelines(sized))
+        return [[Setup(request, one, layout.mesh, layout.placement) for request in requests] for one in strategies]

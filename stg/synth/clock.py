@@ -1,0 +1,193 @@
+"""The time of a step in which all ranks run at full speed, worked out without building its trace.
+
+It equals the trace's to the nanosecond, because a layer waits only for ranks that run the same layer at the same
+time. So a pass is one duration, and one rank stands for each pipeline rank.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+
+from stg.parallel.schedules import Pass, PassKind, Slot
+from stg.synth.data_parallel import DataParallel
+from stg.synth.holdings import Holdings
+from stg.synth.links import pipeline_message_ns, pipeline_ranks_in
+from stg.synth.pairing import pairing_order
+from stg.synth.pieces import Blocks
+from stg.synth.setup import Setup
+from stg.synth.update import Update
+from stg.trace.builder import TemplateBuilder
+from stg.trace.template import Kind, Template, Work
+
+
+@dataclass
+class RankClock:
+    """Takes what a `Program` takes, and knows a node by the time at which it ends."""
+
+    now_ns: int = 0
+    busy_ns: int = 0  # in passes
+    last_pass_end_ns: int = 0
+    zeroing_ns: int = 0
+    updating_ns: int = 0
+
+    def __post_init__(self) -> None:
+        self.lanes: dict[str, int] = {}
+        self.pending: list[tuple[Work, int]] = []  # other ranks may hold these up, so their ends are not known yet
+
+    def then(self, part: Template, prefix: str = "", tag: int = 0) -> None:
+        self.pending.append((part.works[0], int(part.duration_ns[0])))
+
+    def beside(
+        self, part: Template, prefix: str = "", tag: int = 0, after: Sequence[int] = (), lane: str = ""
+    ) -> list[int]:
+        stream = lane or part.works[0].stream
+        self.lanes[stream] = max(self.now_ns, self.lanes.get(stream, 0), *after) + int(part.duration_ns[0])
+        return [self.lanes[stream]]
+
+    def wait_for(self, nodes: Sequence[int]) -> None:
+        self.now_ns = max([self.now_ns, *nodes])
+
+
+def time_step(setup: Setup, blocks: Blocks, holdings: Sequence[Holdings]) -> list[RankClock]:
+    """One for each pipeline rank."""
+    return _Step(setup, blocks, setup.microbatches, holdings).run()
+
+
+def time_passes(setup: Setup, blocks: Blocks, microbatches: int) -> list[RankClock]:
+    """The pipeline alone, with no gradients to reduce and no update."""
+    return _Step(setup, blocks, microbatches, ()).run()
+
+
+@lru_cache(maxsize=256)
+def _pair_ns(*passes: tuple[Template, ...]) -> int:
+    def joined(parts: Sequence[Template]) -> Template:
+        builder = TemplateBuilder()
+        cursor: list[int] = []
+        for part in parts:
+            cursor = builder.add(part, cursor)
+        return builder.build()
+
+    return pairing_order(*map(joined, passes))[1]
+
+
+class _Pass:
+    """All the passes of one kind through one stage."""
+
+    def __init__(self, step: "_Step", stage: int, kind: PassKind) -> None:
+        self.stage, self.kind, self.layers = stage, kind, step.setup.layers_of(stage, kind)
+        self.pieces = [step.blocks[layer.block].pieces[kind] for layer in self.layers]
+        self.templates = tuple(piece.template for piece in self.pieces)
+        self.duration_ns = sum(piece.elapsed_ns for piece in self.pieces)
+        forward, talks = kind == "forward", kind != "weights"
+        self.inbox = step.inboxes[stage, forward] if talks and step.links_ns[stage + (not forward)] else None
+        self.link_ns = step.links_ns[stage + forward] if talks else 0
+        self.outbox = step.inboxes[stage + 1 if forward else stage - 1, forward]
+        self.lane = "activations" if forward else "gradients"
+        # A backward pass and a weight pass each complete a microbatch, so they count together.
+        self.numbers = step.numbers[stage, "backward" if kind == "weights" else kind]
+
+
+class _Step:
+    def __init__(self, setup: Setup, blocks: Blocks, microbatches: int, holdings: Sequence[Holdings]) -> None:
+        self.setup, self.blocks, self.microbatches, self.holdings = setup, blocks, microbatches, holdings
+        self.inboxes: dict[tuple[int, bool], deque[int]] = defaultdict(deque)  # when messages reach a stage
+        self.numbers: dict[Slot, Iterator[int]] = defaultdict(count)
+        self.arrivals: dict[tuple[int, int, int], int] = {}  # at collectives, by group, turn and pipeline rank
+        self.links_ns = [0, *map(self.link_ns, range(len(setup.stages) - 1)), 0]  # before each stage, and at the end
+
+    def link_ns(self, stage: int) -> int:
+        """To the next stage. At the turn of a V no message crosses, and it is 0."""
+        setup = self.setup
+        rank, other = setup.rank_of_stage(stage), setup.rank_of_stage(stage + 1)
+        size_bytes = self.blocks[setup.stages[stage][-1].block].output_bytes
+        return 0 if rank == other else pipeline_message_ns(setup, rank, other, size_bytes)
+
+    def run(self) -> list[RankClock]:
+        clocks = [RankClock() for _ in range(self.setup.strategy.pp)]
+        running = [self.rank_step(rank, clock) for rank, clock in enumerate(clocks)]
+        stalls = 0
+        while running:
+            before = [clock.now_ns for clock in clocks]
+            running = [rank for rank in running if next(rank, False)]
+            running.reverse()  # messages go both ways
+            stalls = stalls + 1 if before == [clock.now_ns for clock in clocks] else 0
+            assert stalls <= len(self.links_ns), "a schedule deadlocked"
+        return clocks
+
+    def rank_step(self, rank: int, clock: RankClock) -> Iterator[bool]:
+        """Pauses whenever it needs another rank to go on first."""
+        setup = self.setup
+        if not self.holdings:
+            yield from self.passes(rank, clock, None)
+            return
+        data_parallel = DataParallel(setup, self.holdings[rank], clock)
+        update = Update(setup, self.holdings[rank], clock, ())
+        update.zero_gradients()
+        clock.now_ns = clock.zeroing_ns = clock.pending.pop()[1] if clock.pending else 0
+        yield from self.passes(rank, clock, data_parallel)
+        data_parallel.reduce_the_rest()
+        clock.wait_for(list(clock.lanes.values()))
+        update.step()
+        data_parallel.gather_updated()
+        update.log(holds_loss=rank == setup.rank_of_stage(len(setup.stages) - 1))
+        joined: Counter[int] = Counter()
+        for work, duration_ns in clock.pending:
+            joined[work.slot] += 1
+            self.arrivals[work.slot, joined[work.slot], rank] = clock.now_ns
+            for member in pipeline_ranks_in(setup, work.slot) if work.kind is Kind.COLLECTIVE else ():
+                while (arrival := self.arrivals.get((work.slot, joined[work.slot], member))) is None:
+                    yield True
+                clock.now_ns = max(clock.now_ns, arrival)
+            clock.now_ns += duration_ns
+            clock.updating_ns += duration_ns * (work.slot < 0)
+
+    def passes(self, rank: int, clock: RankClock, data_parallel: DataParallel | None) -> Iterator[bool]:
+        setup, lanes = self.setup, clock.lanes
+        lanes |= {"activations": 0, "gradients": 0}
+        rhythm = setup.rhythm(rank, self.microbatches)
+        turns = {slots: [_Pass(self, *slot) for slot in slots] for slots in set(rhythm)}
+        pairs = setup.pairs_passes
+        ends = range(self.microbatches) if setup.reduces_every_microbatch else (0, self.microbatches - 1)
+        for turn in map(turns.__getitem__, rhythm):
+            for one in turn:
+                if (inbox := one.inbox) is not None:
+                    while not inbox:
+                        yield True
+                    if (arrival := inbox.popleft()) > clock.now_ns:
+                        clock.now_ns = arrival
+            if pairs and len(turn) == 2:
+                self.run_pair(turn[0], turn[1], clock, data_parallel)
+            else:
+                for one in turn:
+                    clock.busy_ns += one.duration_ns
+                    if data_parallel and (microbatch := next(one.numbers)) in ends:
+                        self.run_with_buckets(one, microbatch, clock, data_parallel)
+                    else:
+                        clock.now_ns += one.duration_ns
+            for one in turn:
+                if one.link_ns:
+                    free_ns = lanes[one.lane]
+                    lanes[one.lane] = arrival = (free_ns if free_ns > clock.now_ns else clock.now_ns) + one.link_ns
+                    one.outbox.append(arrival)
+        clock.last_pass_end_ns = clock.now_ns
+
+    def run_with_buckets(self, one: _Pass, microbatch: int, clock: RankClock, data_parallel: DataParallel) -> None:
+        scheduled = Pass(one.stage, microbatch, one.kind)
+        for start, end in data_parallel.runs(scheduled, one.layers):
+            data_parallel.before(scheduled, one.layers, start)
+            clock.now_ns += sum(piece.elapsed_ns for piece in one.pieces[start:end])
+            data_parallel.after(scheduled, one.layers[end - 1])
+
+    def run_pair(self, forward: _Pass, backward: _Pass, clock: RankClock, data_parallel: DataParallel | None) -> None:
+        first, second = (Pass(one.stage, next(one.numbers), one.kind) for one in (forward, backward))
+        if data_parallel and data_parallel.gathers_in(first):
+            for position in range(len(forward.layers)):
+                data_parallel.before(first, forward.layers, position)
+        duration_ns = _pair_ns(forward.templates, backward.templates)
+        clock.now_ns += duration_ns
+        clock.busy_ns += duration_ns
+        if data_parallel and data_parallel.reduces(second):
+            for layer in backward.layers:
+                data_parallel.after(second, layer)

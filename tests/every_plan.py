@@ -1,0 +1,45 @@
+"""The planner's oracle: every plan of a job, estimated one by one."""
+
+import itertools
+
+import stg
+
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "dualpipev")
+
+
+def every_estimate(job):
+    """Tries every combination through `stg.estimate`, which refuses the illegal ones."""
+    powers = [n for n in range(1, job["gpus"] + 1) if job["gpus"] % n == 0]
+    layouts = [
+        {"tp": tp, "cp": cp, "pp": pp, "ep": ep}
+        for tp, cp, pp, ep in itertools.product(powers, powers, powers, powers if "mixtral" in job["model"] else [1])
+        if job["gpus"] % (tp * cp * pp) == job["gpus"] % (ep * pp) == 0
+    ]
+    for layout in layouts:
+        sequences = job["global_batch"] * layout["tp"] * layout["cp"] * layout["pp"] // job["gpus"]
+        pipelines = [("1f1b", 1)]
+        if layout["pp"] > 1:
+            pipelines = [
+                (name, 2 if name in ("zbv", "dualpipev") else 1) for name in SCHEDULES if name != "interleaved"
+            ]
+            pipelines += [("interleaved", vpp) for vpp in range(2, (job["set"]["layers"] + 2) // layout["pp"] + 1)]
+        sizes = [n for n in range(1, sequences + 1) if sequences % n == 0]
+        for (name, vpp), size, zero, recompute in itertools.product(
+            pipelines, sizes, range(4), ("none", "selective", "full")
+        ):
+            plan = layout | {"schedule": name, "vpp": vpp, "micro_batch": size, "zero": zero, "recompute": recompute}
+            if all(job.get(key, value) == value for key, value in plan.items()):
+                try:
+                    yield stg.estimate(**job | plan)
+                except stg.InputError:
+                    continue
+
+
+def gaps_to_the_best(job, estimates):
+    """How much slower the planner's first choice is than the best that fits, under four sizes of memory."""
+    sizes = sorted(estimate.peak_memory_bytes for estimate in estimates)
+    for capacity in (sizes[0], sizes[len(sizes) // 20], sizes[len(sizes) // 4], sizes[-1]):
+        limited = job | {"set": job["set"] | {"topology.device.memory": (capacity + 2) / 2**30}}
+        first = stg.plan(**limited, top=1).plans[0]
+        assert first.peak_memory_bytes <= capacity + 2
+        yield first.step_time_s / min(one.step_time_s for one in estimates if one.peak_memory_bytes <= capacity) - 1
