@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 
-.PHONY: demo test test-torch lint test-wheel clean
+.PHONY: demo test test-torch test-browser lint test-wheel clean
 
 demo: $(VENV)/.stg
 	$(BIN)/stg generate --model llama3-70b --gpus 72
@@ -13,6 +13,9 @@ test: $(VENV)/.test
 
 test-torch: $(VENV)/.torch
 	$(BIN)/python -m pytest -m torch
+
+test-browser: $(VENV)/.browser
+	$(BIN)/python -m pytest -m browser
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -42,6 +45,11 @@ $(VENV)/.test: $(VENV)/.stg
 
 $(VENV)/.torch: $(VENV)/.test
 	$(PIP) install torch==2.13.0
+	touch $@
+
+# Playwright drives the chromium that is on PATH.
+$(VENV)/.browser: $(VENV)/.test
+	$(PIP) install --editable '.[browser]'
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.stg

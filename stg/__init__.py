@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stg.api.listing import presets
     from stg.api.planning import Plan, Ranking, plan
     from stg.api.simulating import RankTime, Simulation, simulate
+    from stg.api.sweeping import SweepResult, sweep
     from stg.api.validating import Finding, Validation, validate
     from stg.api.verifying import Verification, verify
 
@@ -35,6 +36,7 @@ __all__ = [
     "RankTime",
     "Ranking",
     "Simulation",
+    "SweepResult",
     "Validation",
     "Verification",
     "__version__",
@@ -45,6 +47,7 @@ __all__ = [
     "plan",
     "presets",
     "simulate",
+    "sweep",
     "validate",
     "verify",
 ]
@@ -59,6 +62,7 @@ _MODULES = {
     "verifying": ("Verification", "verify"),
     "generating": ("Bundle", "generate"),
     "planning": ("Plan", "Ranking", "plan"),
+    "sweeping": ("SweepResult", "sweep"),
     "listing": ("presets",),
 }
 

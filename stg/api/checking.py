@@ -15,6 +15,7 @@ def check() -> list[dict[str, Any]]:
         *simulators,
         _library("torch", "the `torch` extra, for stg verify"),
         _library("huggingface_hub", "the `hub` extra, for hub ids"),
+        _library("distributed", "the `dask` extra, for --scheduler"),
     ]
 
 

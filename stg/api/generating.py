@@ -11,6 +11,7 @@ from stg.api import PathName
 from stg.api.estimating import Estimate, plan_job, summarise
 from stg.bundle.contents import Contents
 from stg.bundle.folder import check_target
+from stg.bundle.spread import write_spread
 from stg.errors import InputError
 from stg.parallel.steps import Shift
 from stg.synth.meanings import BucketMove, Exchange
@@ -44,6 +45,7 @@ def generate(
     output: PathName | None = None,
     dry_run: bool = False,
     progress: Progress | None = None,
+    scheduler: str | None = None,
     **options: object,
 ) -> Bundle:
     """Write a job's bundle. `progress` is called with the rank files written so far, and their total."""
@@ -51,12 +53,14 @@ def generate(
     setup = choice.prediction.setup
     folder = _default_output(setup) if output is None else Path(output)
     estimate, contents = summarise(choice), Contents(choice.prediction)
-    warnings = [*estimate.warnings, *_warnings(setup), *_slot_warning(choice.prediction)]
+    warnings = [*estimate.warnings, *bundle_warnings(choice.prediction)]
     if dry_run:
         try:
             check_target(folder, contents.size_bytes, contents.files)
         except InputError as error:
             warnings.append(f"a real run would stop: {error}")
+    elif scheduler:
+        write_spread(contents, folder, progress, scheduler)
     else:
         contents.write(folder, progress)
     trace = contents.trace
@@ -79,7 +83,11 @@ def _default_output(setup: Setup) -> Path:
     return Path("bundles") / re.sub(r"[^A-Za-z0-9._-]+", "_", f"{job.model[:60]}-{job.topology[:60]}-{job.gpus}")
 
 
-def _warnings(setup: Setup) -> list[str]:
+def bundle_warnings(prediction: Prediction) -> list[str]:
+    return [*_network_warning(prediction.setup), *_slot_warning(prediction)]
+
+
+def _network_warning(setup: Setup) -> list[str]:
     if setup.mesh.ranks == 1:
         return ["ASTRA-sim cannot run a network of one device, so the bundle has an idle second rank"]
     job = setup.request.job

@@ -1,8 +1,13 @@
 """The files of a job's bundle: their sizes before anything is written, and the writing."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from stg.astra import settings
 from stg.astra.export import export
@@ -15,7 +20,7 @@ from stg.trace.trace import Progress
 
 class Contents:
     def __init__(self, prediction: Prediction) -> None:
-        setup = prediction.setup
+        self.setup = setup = prediction.setup
         job, topology = setup.request.job, setup.request.topology
         roofline_dtype = job.dtype if job.compute == "roofline" else None
         tiered = job.collectives == "tiered"
@@ -41,18 +46,31 @@ class Contents:
         return int(file_sizes(self.trace, self.with_tensors).sum()) + sum(map(len, self.small_files.values()))
 
     def write(self, output: Path, progress: Progress | None = None) -> None:
+        with self.staged(output) as folder:
+            self.write_ranks(folder, progress, range(self.trace.ranks))
+
+    @contextmanager
+    def staged(self, output: Path) -> Iterator[Path]:
+        """A folder for the rank files, which then gets the others and becomes `output`."""
         check_target(output, self.size_bytes, self.files)
         with staged(output) as folder:
-            for done, (rank, content) in enumerate(encode_ranks(self.trace, self.with_tensors), 1):
-                _write_file(f"{folder}/workload.{rank}.et", content)
-                if progress:
-                    progress(done, self.trace.ranks)
+            yield folder
             for name, text in self.small_files.items():
                 _write_file(f"{folder}/{name}", memoryview(text), executable=name.endswith(".sh"))
 
+    def write_ranks(self, folder: Path, progress: Progress | None, ranks: range) -> None:
+        rows = (
+            (one, np.flatnonzero((one.ranks >= ranks.start) & (one.ranks < ranks.stop))) for one in self.trace.cohorts
+        )
+        part = replace(self.trace, cohorts=tuple(cohort.subset(own) for cohort, own in rows if len(own)))
+        for done, (rank, content) in enumerate(encode_ranks(part, self.with_tensors), 1):
+            _write_file(f"{folder}/workload.{rank}.et", content)
+            if progress:
+                progress(done, len(ranks))
+
 
 def _write_file(path: str, content: memoryview, executable: bool = False) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if executable else 0o666)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o777 if executable else 0o666)
     try:
         while content:
             content = content[os.write(descriptor, content) :]

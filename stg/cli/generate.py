@@ -9,6 +9,7 @@ from stg.astra.backends import BACKENDS
 from stg.cli.job_options import takes_job
 from stg.cli.job_text import headline, summary_rows
 from stg.cli.output import JsonFlag, progress, show, show_json, table, warn
+from stg.cli.shared_flags import SchedulerFlag
 from stg.units import counted, disk_text
 
 NAME = "generate"
@@ -23,11 +24,15 @@ DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="State the nodes, by
 
 @takes_job
 def command(
-    job: dict[str, Any], output: OutputFlag = None, dry_run: DryRunFlag = False, as_json: JsonFlag = False
+    job: dict[str, Any],
+    output: OutputFlag = None,
+    dry_run: DryRunFlag = False,
+    scheduler: SchedulerFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Write each rank's Chakra trace, and ASTRA-sim's settings."""
     with progress("Writing rank files") as update:
-        bundle = stg.generate(output=output, dry_run=dry_run, progress=update, **job)
+        bundle = stg.generate(output=output, dry_run=dry_run, progress=update, scheduler=scheduler, **job)
     warn(bundle.warnings)
     if as_json:
         return show_json(bundle)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from stg.cli import check, estimate, explain, generate, listing, plan, simulate, validate, verify
+from stg.cli import check, estimate, explain, generate, listing, plan, simulate, sweep, validate, verify
 from stg.cli.output import tell
 from stg.errors import InputError
 from stg.version import __version__
@@ -22,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for module in (generate, estimate, plan, explain, verify, validate, simulate, listing, check):
+for module in (generate, estimate, plan, sweep, explain, verify, validate, simulate, listing, check):
     app.command(module.NAME, epilog=f"\b\nExample: {module.EXAMPLE}")(module.command)
 
 

@@ -5,6 +5,12 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
 
+import typer
+
+SchedulerFlag = Annotated[
+    str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Spread the work over a Dask cluster.")
+]
+
 
 def flag(name: str, kind: object, option: object) -> inspect.Parameter:
     annotation = Annotated[kind, option]  # type: ignore[valid-type]

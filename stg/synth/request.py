@@ -1,9 +1,10 @@
 """What the user asked for: options from every source merged, and the files that they name read."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from stg.synth.job import DEGREES, Job
 from stg.synth.stragglers import checked_stragglers
 from stg.units import rate_name
 
+_USUAL = Job(model="", gpus=1)
 # A manifest's job is fully resolved. A flag beside it also reopens the options that followed from that one.
 _FOLLOWS_FROM = {
     "dp": ("gpus", *DEGREES),
@@ -69,26 +71,36 @@ class Request:
         return self.model.sizes["seq_len"]
 
 
-def read_request(options: Mapping[str, Any], config: Path | None = None) -> Request:
+class SourceFiles:
+    """Finds the files that jobs name, and reads each once."""
+
+    def __init__(self) -> None:
+        self._spec, self._topology, self._framework = cache(load_spec), cache(load_topology), cache(load_framework)
+
+    def of(self, options: Mapping[str, Any], known: Mapping[str, Any] = {}) -> Sources:
+        """`known` holds those that need not be read, by the option that would name them."""
+        if "model" not in options:
+            raise InputError(f"give --model: a spec file, a config.json, or one of {listing(model_presets())}")
+        spec = known.get("model") or self._spec(convert(options["model"], str))
+        named = {"topology": _USUAL.topology, "framework": _USUAL.framework}
+        chosen = _merged(_plain(spec.job), options)
+        framework = known.get("framework") or self._framework(convert((named | chosen)["framework"], str))
+        chosen = named | _merged(_plain(framework.job), chosen)
+        return Sources(spec, known.get("topology") or self._topology(convert(chosen["topology"], str)), framework)
+
+
+def read_request(options: Mapping[str, Any], config: Path | None = None, sources: Sources | None = None) -> Request:
     """An option beats the config file, which beats the `job` of the model's spec, and that the framework's."""
     given = _plain(options)
     stored, embedded = _read_config(config, given) if config else ({}, None)
     chosen = _merged(stored, given)
-    if "model" not in chosen:
-        raise InputError(f"give --model: a spec file, a config.json, or one of {listing(model_presets())}")
-    kept = embedded if "model" not in given else None
-    spec = kept.spec if kept else load_spec(convert(chosen["model"], str))
+    files = {"model": embedded.spec, "topology": embedded.topology, "framework": embedded.framework} if embedded else {}
+    sources = sources or SourceFiles().of(chosen, {key: file for key, file in files.items() if key not in given})
+    spec = sources.spec
     chosen = _merged(_plain(spec.job), chosen)
     if "gpus" not in chosen:
         raise InputError("give --gpus, the number of GPUs")
-    named = convert(chosen, Job).framework
-    habits = embedded.framework if embedded and "framework" not in given else load_framework(named)
-    job = convert(_merged(_plain(habits.job), chosen), Job)
-    sources = Sources(
-        spec,
-        embedded.topology if embedded and "topology" not in given else load_topology(job.topology),
-        habits,
-    )
+    job = convert(_merged(_plain(sources.framework.job), chosen), Job)
     changes: dict[str, dict[str, Any]] = {"": {}, "topology": {}, "framework": {}}
     for key, value in job.set.items():
         section, _, rest = key.partition(".")
@@ -167,12 +179,21 @@ def _read_config(path: Path, given: Mapping[str, Any]) -> tuple[dict[str, Any], 
         changed = {*given, *(key.partition(".")[0] for key in given.get("set", ()) if "." in key)}
         reopened = {key for key, causes in _FOLLOWS_FROM.items() if changed.intersection(causes)}
         return {key: value for key, value in _plain(manifest.job).items() if key not in reopened}, manifest
-    options = _plain(document)
-    presets = {"model": model_presets(), "topology": topology_presets(), "framework": framework_presets()}
-    for key, names in presets.items():
-        # A path in a config file starts from that file, so the two can be moved together.
+    return beside(_plain(document), path), None
+
+
+def beside(options: Mapping[str, Any], file: Path) -> dict[str, Any]:
+    """A path in a job or a sweep starts from that file, so the two can be moved together."""
+    moved = dict(options)
+    for key, names in _preset_names().items():
         value = options.get(key)
-        if isinstance(value, Text) and plain_key(value) not in map(plain_key, names):
-            beside = path.parent / value
-            options[key] = Text(str(beside), value.place) if len(value) < 200 and beside.exists() else value
-    return options, None
+        if isinstance(value, str) and plain_key(value) not in names and len(value) < 200:
+            path = file.parent / value
+            moved[key] = Text(str(path), getattr(value, "place", "")) if os.path.exists(path) else value
+    return moved
+
+
+@cache
+def _preset_names() -> dict[str, set[str]]:
+    presets = {"model": model_presets(), "topology": topology_presets(), "framework": framework_presets()}
+    return {key: set(map(plain_key, names)) for key, names in presets.items()}

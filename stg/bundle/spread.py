@@ -1,0 +1,60 @@
+"""One bundle's rank files, written by several workers into a folder that they all see."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from stg.bundle.contents import Contents
+from stg.errors import InputError
+from stg.inputs.checked import convert, to_json
+from stg.synth.prediction import Prediction
+from stg.synth.request import Sources, read_request
+from stg.synth.setup import make_setup
+from stg.synth.strategy import stated_strategy
+from stg.trace.chakra_writer import file_sizes
+from stg.trace.trace import Progress
+from stg.workers.pool import running
+from stg.workers.process import Failure
+
+BYTES_PER_TASK = 256 << 20
+FEWEST_TASKS = 8
+
+
+@lru_cache(maxsize=1)
+def _contents(recipe: bytes) -> Contents:
+    """A job gives the same bytes anywhere, so a worker builds the trace rather than receive it."""
+    job, sources = msgspec.json.decode(recipe)
+    request = read_request(job, sources=convert(sources, Sources))
+    return Contents(Prediction(make_setup(request, stated_strategy(request.job))))
+
+
+@dataclass(frozen=True)
+class _Part:
+    recipe: bytes
+    folder: Path
+    ranks: range
+
+    def __call__(self) -> None:
+        _contents(self.recipe).write_ranks(self.folder, None, self.ranks)
+
+
+def write_spread(contents: Contents, output: Path, progress: Progress | None, scheduler: str) -> None:
+    recipe, ranks = to_json([contents.setup.job_document(), contents.setup.request.sources]), contents.trace.ranks
+    count = min(max(contents.size_bytes // BYTES_PER_TASK, FEWEST_TASKS), ranks)
+    with contents.staged(output) as folder:
+        cuts = np.linspace(0, ranks, count + 1).astype(int).tolist()
+        parts, done = [_Part(recipe, folder, range(*ends)) for ends in pairwise(cuts)], 0
+        with running(parts, None, None, scheduler) as results:
+            for number, result in results:
+                if isinstance(result, Failure):
+                    raise InputError(f"a worker could not write to {output}, which all must see: {result.reason}")
+                done += len(parts[number].ranks)
+                if progress:
+                    progress(done, ranks)
+        written = [(folder / f"workload.{rank}.et").stat().st_size for rank in range(ranks)]
+        if sorted(written) != sorted(file_sizes(contents.trace, contents.with_tensors).tolist()):
+            raise InputError(f"the files that the workers wrote for {output} do not have the right sizes")

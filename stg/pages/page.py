@@ -1,0 +1,60 @@
+"""One HTML file that needs no network: sections of text, sortable tables and Plotly figures."""
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import jinja2
+
+PALETTE = ("#1f5fa8", "#d9822b", "#2e8b57", "#b5446e", "#7a5cc6", "#1b9aaa", "#8c6d31", "#66707a")
+
+
+class Cell(NamedTuple):
+    text: str
+    order: float | None = None  # what it sorts by, if it is a number
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+
+
+@dataclass(frozen=True)
+class Figure:
+    """As Plotly takes them. Any text of the user's must have gone through `label`."""
+
+    data: list[dict[str, Any]]
+    layout: dict[str, Any]
+    wide: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: Sequence[str] = ()
+    figures: Sequence[Figure] = ()
+    table: Table | None = None
+    bullets: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    subtitle: str
+    highlights: Sequence[tuple[str, str]] = ()  # a figure, and what it is
+    sections: list[Section] = field(default_factory=list)
+
+
+def label(text: object) -> str:
+    """Plotly reads tags in its labels."""
+    return html.escape(str(text), quote=False)
+
+
+def render(page: Page) -> str:
+    own = files("stg.pages")
+    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string((own / "page.html").read_text("utf-8"))
+    plotly = (files("plotly") / "package_data/plotly.min.js").read_text("utf-8")
+    return template.render(page=page, plotly=plotly, palette=PALETTE, script=(own / "page.js").read_text("utf-8"))

@@ -1,0 +1,1 @@
+"""Sweep files, the journal that lets a sweep resume, and the results."""

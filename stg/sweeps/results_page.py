@@ -1,0 +1,158 @@
+"""`results.html`."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from stg.pages.page import PALETTE, Cell, Figure, Page, Section, Table, label
+from stg.units import counted, memory_text, time_text
+
+MAX_ROWS = 5000
+MAX_LINES = 8
+Row = Mapping[str, Any]
+
+_PLAN = ("tp", "cp", "dp", "pp", "vpp", "ep", "zero", "micro_batch", "recompute", "schedule")
+_FORMATS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "step_time_s": ("step", lambda seconds: time_text(seconds * 1e9)),
+    "simulated_time_s": ("simulated", lambda seconds: time_text(seconds * 1e9)),
+    "tokens_per_s_per_gpu": ("tokens/s a GPU", "{:,.0f}".format),
+    "mfu": ("MFU", "{:.1%}".format),
+    "peak_memory_bytes": ("memory", memory_text),
+    "bubble": ("bubble", "{:.1%}".format),
+    "exposed_comm": ("exposed", "{:.1%}".format),
+}
+
+
+def time_of(row: Row) -> float:
+    return float(row.get("simulated_time_s") or row["step_time_s"])
+
+
+def fastest_first(rows: Sequence[Row]) -> list[Row]:
+    """Those that fit, those that do not, then those with no result."""
+    return sorted(rows, key=lambda row: (not row["fits"], time_of(row)) if row["status"] == "ok" else (2, 0))
+
+
+def pareto_front(rows: Sequence[Row]) -> list[Row]:
+    """Those that no other beats in both time and memory, lightest first."""
+    front: list[Row] = []
+    for row in sorted(rows, key=lambda row: (row["peak_memory_bytes"], time_of(row))):
+        if not front or time_of(row) < time_of(front[-1]):
+            front.append(row)
+    return front
+
+
+def shown_columns(keys: Sequence[str], rows: Sequence[Row]) -> list[str]:
+    """The swept keys, the choices that differ between points, and the figures."""
+    done = [row for row in rows if row["status"] == "ok"]
+    chosen = [key for key in _PLAN if key not in keys and len({row.get(key) for row in done} - {None}) > 1]
+    return [*keys, *chosen, *(key for key in _FORMATS if any(row.get(key) is not None for row in done))]
+
+
+def heading_of(column: str) -> str:
+    return _FORMATS[column][0] if column in _FORMATS else column
+
+
+def cell_of(row: Row, column: str) -> Cell:
+    value = row.get(column)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return Cell("" if value is None else {True: "yes", False: "no"}[value] if isinstance(value, bool) else value)
+    return Cell(_FORMATS[column][1](value) if column in _FORMATS else str(value), value)
+
+
+def results_page(title: str, description: str, keys: Sequence[str], rows: Sequence[Row]) -> Page:
+    ranked, statuses = fastest_first(rows), Counter(row["status"] for row in rows)
+    done = [row for row in ranked if row["status"] == "ok"]
+    fitting = [row for row in done if row["fits"]]
+    highlights = [(f"{len(rows):,}", "points"), (f"{len(fitting):,}", "fit in memory")]
+    highlights += [(f"{statuses[status]:,}", status) for status in ("invalid", "failed") if statuses[status]]
+    if fitting:
+        where = ", ".join(f"{key} {fitting[0][key]}" for key in keys)
+        highlights.insert(0, (time_text(time_of(fitting[0]) * 1e9), f"fastest that fits{': ' * bool(where)}{where}"))
+    page = Page(title, description, highlights)
+    if done:
+        text = "On the Pareto front, no other point that fits is both faster and lighter."
+        page.sections.append(Section("Time against memory", [text], [_memory_figure(keys, done)]))
+        varied = [key for key in keys if len({row[key] for row in done}) > 1]
+        text = "Lines join the fastest points that fit."
+        figures = [_key_figure(key, varied, done) for key in varied]
+        page.sections.extend([Section("Each key against time", [text], figures)] * bool(figures))
+    columns = [*shown_columns(keys, rows), "fits", "status", "reason"]
+    table = Table([*map(heading_of, columns)], [[cell_of(row, name) for name in columns] for row in ranked[:MAX_ROWS]])
+    cut = f" Tables and dots show the fastest {MAX_ROWS:,}; results.csv has all." * (len(rows) > MAX_ROWS)
+    page.sections.append(Section(counted(len(rows), "point"), [f"Click a heading to sort.{cut}"], table=table))
+    return page
+
+
+def _trace(rows: Sequence[Row], xs: Sequence[object], keys: Sequence[str], name: str, **style: Any) -> dict[str, Any]:
+    texts = ["<br>".join(label(f"{key}: {cell_of(row, key).text}") for key in keys) for row in rows]
+    hover = "%{text}<br>%{y:.4g} s<extra></extra>"
+    return {"x": xs, "y": [*map(time_of, rows)], "text": texts, "name": name, "hovertemplate": hover} | style
+
+
+def _dots(rows: Sequence[Row], xs: Sequence[object], keys: Sequence[str]) -> list[dict[str, Any]]:
+    traces = []
+    for fits, name, marker in (
+        (True, "fits", {"color": PALETTE[0], "size": 7, "opacity": 0.55}),
+        (False, "does not fit", {"color": "#8a939d", "size": 7, "symbol": "circle-open"}),
+    ):
+        if own := [n for n, row in enumerate(rows[:MAX_ROWS]) if row["fits"] == fits]:
+            traces.append(
+                _trace([rows[n] for n in own], [xs[n] for n in own], keys, name, mode="markers", marker=marker)
+            )
+    return traces
+
+
+def _axis(title: str, values: Sequence[float]) -> dict[str, Any]:
+    wide = min(values) > 0 and max(values) / min(values) >= 8
+    return {"title": {"text": label(title)}} | ({"type": "log", "minorloglabels": "complete"} if wide else {})
+
+
+def _time_axis(rows: Sequence[Row]) -> dict[str, Any]:
+    title = "Simulated step, s" if rows[0].get("simulated_time_s") else "Estimated step, s"
+    return _axis(title, [*map(time_of, rows)])
+
+
+def _memory_figure(keys: Sequence[str], done: Sequence[Row]) -> Figure:
+    def gib(rows: Sequence[Row]) -> list[float]:
+        return [row["peak_memory_bytes"] / 2**30 for row in rows]
+
+    front, shown = pareto_front([row for row in done if row["fits"]]), [*keys, "peak_memory_bytes"]
+    style = {"mode": "lines+markers", "line": {"shape": "hv", "color": PALETTE[1]}, "marker": {"size": 9}}
+    data = [*_dots(done, gib(done), shown), _trace(front, gib(front), shown, "Pareto front", **style)]
+    axes = {"xaxis": _axis("Peak memory, GiB", gib(done)), "yaxis": _time_axis(done)}
+    return Figure(data, axes | {"height": 420}, wide=True)
+
+
+def _key_figure(key: str, varied: Sequence[str], done: Sequence[Row]) -> Figure:
+    values = sorted({row[key] for row in done}, key=_natural_order)
+    numeric = all(isinstance(value, int | float) for value in values)
+
+    def xs(rows: Sequence[Row]) -> list[object]:
+        return [row[key] if numeric else label(row[key]) for row in rows]
+
+    # One line for each value of another key, if that has few.
+    others = {other: {row[other] for row in done} for other in varied if other != key}
+    by = next((other for other, own in others.items() if len(own) <= MAX_LINES), None)
+    data = [
+        trace | {"showlegend": False, "marker": trace["marker"] | {"color": "#8a939d"}}
+        for trace in _dots(done, xs(done), varied)
+    ]
+    for number, value in enumerate(sorted(others[by], key=_natural_order) if by else [None]):
+        best = {row[key]: row for row in reversed(done) if row["fits"] and (by is None or row[by] == value)}
+        line = [best[one] for one in values if one in best]
+        name, colour = label(value) if by else "fastest", {"color": PALETTE[number]}
+        data.append(_trace(line, xs(line), varied, name, mode="lines+markers", line=colour))
+    if numeric:
+        axis = _axis(key, values) | ({"tickvals": values} if len(values) <= 12 else {})
+    else:
+        axis = {"title": {"text": label(key)}, "type": "category", "categoryarray": [*map(label, values)]}
+    return Figure(data, {"xaxis": axis, "yaxis": _time_axis(done), "legend": {"title": {"text": label(by or ""), "side": "top"}}})
+
+
+def _natural_order(value: object) -> tuple[float, str]:
+    """By the number that it opens with, as in `400 Gb/s`."""
+    try:
+        return float(str(value).split()[0]), str(value)
+    except (ValueError, IndexError):
+        return math.inf, str(value)

@@ -1,0 +1,160 @@
+"""A sweep file, and the points that it stands for."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from stg.errors import InputError, unknown
+from stg.inputs.checked import SchemaVersion, convert, parse_flag, plain_key
+from stg.inputs.documents import Text, fault, read_document
+from stg.inputs.numbers import parse_number
+from stg.synth.job import Job
+
+MAX_POINTS = 100_000
+Action = Literal["estimate", "generate", "simulate", "astra-sim"]
+# By key: a job's option, or what `--set` takes. Values are plain, so that nothing depends on their place in a file.
+Point = dict[str, Any]
+
+_OPTIONS = frozenset(Job.__struct_fields__) - {"set"}
+
+
+class Sweep(Struct, frozen=True, kw_only=True):
+    schema_version: SchemaVersion = 1
+    description: str = ""
+    base: dict[str, Any] = {}
+    grid: dict[str, Any] = {}
+    extra: tuple[dict[str, Any], ...] = ()
+    exclude: tuple[dict[str, Any], ...] = ()
+    action: Action = "estimate"
+    search: bool = False
+    keep_traces: bool | None = None
+    timeout: Annotated[float, Meta(gt=0, le=1e6, extra={"unit": "s"})] | None = None
+
+    def __post_init__(self) -> None:
+        if self.keep_traces and self.action == "estimate":
+            raise InputError("keep_traces needs an action that writes them: generate, simulate or astra-sim")
+
+    @property
+    def keeps_traces(self) -> bool:
+        return self.action == "generate" if self.keep_traces is None else self.keep_traces
+
+
+@dataclass(frozen=True)
+class Points:
+    sweep: Sweep
+    columns: dict[str, str]  # the keys that vary, each with its spelling in the file
+    points: list[Point]
+    sizes: dict[str, Text]  # the keys that can only be sizes of a model
+    warnings: list[str]
+
+
+def read_sweep(path: Path) -> Points:
+    sweep = convert(read_document(path), Sweep, str(path))
+    base, grid = _entries(sweep.base), _entries(sweep.grid)
+    extras, rules = [_entries(one) for one in sweep.extra], [_entries(one) for one in sweep.exclude]
+    values = {key: _distinct(_as_list(name, value)) for key, (name, value) in grid.items()}
+    if (count := math.prod(map(len, values.values())) + len(extras)) > MAX_POINTS:
+        raise InputError(f"{path} has {count:,} points; the limit is {MAX_POINTS:,}")
+    fixed = _point(base)
+    rows = product(*values.values()) if values or not extras else ()
+    points = [fixed | dict(zip(values, row, strict=True)) for row in rows]
+    warnings = []
+    for rule in rules:
+        if not rule:
+            raise InputError(f"{path}: an entry of `exclude` names no key")
+        wanted = {key: set(map(_meaning, _as_list(name, value))) for key, (name, value) in rule.items()}
+        for key in (key for key in rule if key not in grid and key not in base):
+            raise fault(rule[key][0], f"exclude: {unknown('key of the grid', rule[key][0], grid)}")
+        kept = [point for point in points if any(_meaning(point[key]) not in wanted[key] for key in wanted)]
+        if len(kept) == len(points):
+            warnings.append(str(fault(next(iter(rule.values()))[0], "this exclusion leaves out no further point")))
+        points = kept
+    points += (fixed | _point(extra) for extra in extras)
+    if not points:
+        raise InputError(f"{path} excludes all its points")
+    unique: dict[frozenset[object], Point] = {}
+    for point in points:
+        unique.setdefault(frozenset((key, _meaning(value)) for key, value in point.items()), point)
+    columns: dict[str, str] = {}
+    for key, (name, _) in (entry for section in (grid, *extras) for entry in section.items()):
+        columns.setdefault(key, str(name))
+    named = {key: name for section in (base, grid, *extras) for key, (name, _) in section.items()}
+    sizes = {key: name for key, name in named.items() if key not in _OPTIONS and "." not in key}
+    return Points(sweep, columns, list(unique.values()), sizes, warnings)
+
+
+def options_of(point: Point) -> dict[str, Any]:
+    changes = {key: value for key, value in point.items() if key not in _OPTIONS and value is not None}
+    return {key: value for key, value in point.items() if key in _OPTIONS and value is not None} | {"set": changes}
+
+
+def check_sizes(points: Points, known: set[str]) -> None:
+    """A key that is no option, and no size of any of the sweep's models, is a misspelling."""
+    for key, name in points.sizes.items():
+        if known and key not in map(plain_key, known):
+            raise fault(name, unknown("option or size", name, sorted(_OPTIONS | known)))
+
+
+def _entries(section: Mapping[str, Any]) -> dict[str, tuple[Text, Any]]:
+    """`layers`, `set.layers` and `set: {layers: ...}` are one key."""
+    entries = {}
+    for name, value in _flattened(section):
+        key = plain_key(name).removeprefix("set.")
+        prefix, dot, _ = key.partition(".")
+        if dot and prefix not in ("topology", "framework"):
+            raise fault(name, f"{name}: {unknown('section', prefix, ['topology', 'framework'])}")
+        if key in entries:
+            raise fault(name, f"the key {key!r} is given twice")
+        entries[key] = (name, value)
+    return entries
+
+
+def _flattened(section: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    for name, value in section.items():
+        if plain_key(name) != "set":
+            yield name, value
+        elif isinstance(value, dict):
+            yield from value.items()
+        elif value is not None:
+            raise fault(name, "set takes keys and values. To vary a size, give it a key of its own: `layers: [2, 4]`")
+
+
+def _point(entries: Mapping[str, tuple[Text, Any]]) -> Point:
+    for key, (name, value) in entries.items():
+        if isinstance(value, list) and key != "stage_layers":
+            raise fault(name, f"{name} takes a single value here; lists belong in `grid`")
+    return {key: _plain_value(value) for key, (_, value) in entries.items()}
+
+
+def _as_list(name: Text, value: Any) -> list[Any]:
+    if value == []:
+        raise fault(name, f"{name} needs at least one value")
+    return [_plain_value(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    return list({_meaning(value): value for value in values}.values())
+
+
+def _plain_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain_value(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    if isinstance(value, bool) or value is None:
+        return value if value is None else str(value).lower()
+    if (number := parse_number(value)) is not None:
+        return int(number) if number.denominator == 1 else float(number)
+    return str(value).strip()
+
+
+def _meaning(value: Any) -> object:
+    """Equal for two ways to write one value. Letter case tells paths apart, and nothing else."""
+    if isinstance(value, str) and (flag := parse_flag(value)) is not None:
+        return flag
+    return plain_key(value) if isinstance(value, str) and "/" not in value else repr(value)

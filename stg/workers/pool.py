@@ -1,0 +1,105 @@
+"""Tasks spread over this machine's cores, or over a Dask cluster."""
+
+import os
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, contextmanager
+from typing import Any
+
+from stg.errors import InputError
+from stg.version import code_digest
+from stg.workers.process import Failure, Task, WorkerProcess
+
+CONNECT_TIMEOUT_S = 15
+Results = Generator[tuple[int, Any], None, None]
+
+
+class _Processes:
+    """One for each thread that asks, replaced when it has died."""
+
+    def __init__(self) -> None:
+        self._by_thread: dict[int, WorkerProcess] = {}
+        self._lock, self._closed = threading.Lock(), False
+
+    def run(self, task: Task, timeout_s: float | None) -> Any:
+        with self._lock:
+            if self._closed:
+                return Failure("it was stopped")
+            process = self._by_thread.get(threading.get_ident())
+            if process is None or not process.alive:
+                process = self._by_thread[threading.get_ident()] = WorkerProcess()
+        return process.run(task, timeout_s)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for process in self._by_thread.values():
+            process.stop()
+
+
+_OF_DASK_WORKER = _Processes()
+
+
+def local_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def running(
+    tasks: Sequence[Task], timeout_s: float | None, workers: int | None, scheduler: str | None
+) -> Iterator[Iterator[tuple[int, Any]]]:
+    """Each task's number with its result or its `Failure`, as they end. Leaving the block stops the rest."""
+    if workers is not None and scheduler is not None:
+        raise InputError("--workers counts local processes, so leave it out with --scheduler")
+    if workers is not None and not 1 <= workers <= 4096:
+        raise InputError(f"--workers must be from 1 to 4,096, not {workers}")
+    results = _on_dask(tasks, timeout_s, scheduler) if scheduler and tasks else _here(tasks, timeout_s, workers)
+    with closing(results):
+        yield results
+
+
+def _here(tasks: Sequence[Task], timeout_s: float | None, workers: int | None) -> Results:
+    processes, threads = _Processes(), ThreadPoolExecutor(workers or local_cores())
+    try:
+        numbers = {threads.submit(processes.run, task, timeout_s): number for number, task in enumerate(tasks)}
+        for future in as_completed(numbers):
+            yield numbers[future], future.result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        processes.close()
+
+
+def _in_dask_worker(tasks: Sequence[Task], timeout_s: float | None, digest: str) -> Any:
+    """The task comes in a list, since Dask would otherwise try to look inside it."""
+    if digest != code_digest():
+        raise InputError("a Dask worker has another stg than this one. Install the same on all.")
+    return _OF_DASK_WORKER.run(tasks[0], timeout_s)
+
+
+def _on_dask(tasks: Sequence[Task], timeout_s: float | None, address: str) -> Results:
+    try:
+        import distributed
+    except ImportError:
+        raise InputError(
+            "--scheduler needs Dask, which is stg's `dask` extra: pip install 'dask[distributed]'"
+        ) from None
+    try:
+        client = distributed.Client(address, timeout=CONNECT_TIMEOUT_S, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    with client:
+        wrapped = [[task] for task in tasks]
+        futures = client.map(_in_dask_worker, wrapped, timeout_s=timeout_s, digest=code_digest(), pure=False)
+        numbers = {future.key: number for number, future in enumerate(futures)}
+        for future in distributed.as_completed(futures, loop=client.loop):
+            try:
+                result = future.result()
+            except distributed.KilledWorker:
+                result = Failure("every Dask worker that ran it died")
+            except InputError:
+                raise
+            except Exception as error:  # a lost scheduler, or whatever a worker's environment raises
+                raise InputError(f"the Dask cluster at {address} stopped the work: {error!r}") from None
+            yield numbers[future.key], result
+            future.release()
