@@ -36,7 +36,9 @@ def main() -> int:
     ):
         plan = measure([*STG, "plan", *job])
         figure = f"{plan.seconds:.1f} s, {plan.peak_mb:.0f} MB; as long as {plan.seconds / floor.seconds:.0f} estimates"
-        targets.report(f"Planning {name}", figure, f"{most_s} s" if most_s else "", not most_s or plan.seconds <= most_s)
+        targets.report(
+            f"Planning {name}", figure, f"{most_s} s" if most_s else "", not most_s or plan.seconds <= most_s
+        )
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "sweep.json").write_text(json.dumps(SWEEP))

@@ -35,7 +35,7 @@ class _Options(Struct):
     top: Annotated[int, Meta(ge=1, le=1000)]
 
 
-def plan(config: PathName | None = None, *, top: int | str = 10, **options: object) -> Ranking:
+def plan(config: PathName | None = None, *, top: int | str = 5, **options: object) -> Ranking:
     """Rank the plans that fit. Every option that the job gives is kept, and the rest are searched."""
     request = read_request(options, None if config is None else Path(config))
     choices = ranked(request, convert({"top": top}, _Options).top)

@@ -16,7 +16,7 @@ _HEADINGS = {"zero": "ZeRO", "micro_batch": "micro", "recompute": "recompute", "
 
 
 @takes_job
-def command(job: dict[str, Any], top: TopFlag = "10", as_json: JsonFlag = False) -> None:
+def command(job: dict[str, Any], top: TopFlag = "5", as_json: JsonFlag = False) -> None:
     """Rank the plans that fit. What you give is kept; the other degrees and choices are searched."""
     ranking = stg.plan(top=top, **job)
     warn(ranking.warnings)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ from stg.units import ELEMENT_BYTES, bytes_of
 
 # Stages that stg balances give the fullest rank at least this share of an even part of the activations.
 BALANCE = 0.75
+# A schedule whose rhythm is longer than a round can have a later round this much quicker.
+STEADINESS = 0.999
 
 
 class Elements(NamedTuple):
@@ -126,8 +128,6 @@ class PipelineBound(NamedTuple):
     first_rank_ns: float  # when the rank of the first stage ends its passes
     average_ns: float  # of the ranks' work
     microbatch_ns: float  # on the busiest rank, once under way
-    activations_bytes: float  # on the first rank
-    first_rank_layers: Ints  # of each block
 
 
 def pipeline_bound(setup: Setup, costs: Costs) -> PipelineBound:
@@ -135,7 +135,7 @@ def pipeline_bound(setup: Setup, costs: Costs) -> PipelineBound:
     strategy, microbatches, name = setup.strategy, setup.microbatches, setup.strategy.schedule
     pp, counts = strategy.pp, _stage_counts(setup.model, strategy.pp * strategy.vpp, setup.request.job.stage_layers)
     stages, ranks = counts @ costs, np.arange(pp)
-    own = stages[:pp] + stages[: pp - 1 : -1] if name in V_SHAPED else stages.reshape(-1, pp, SAVED + 1).sum(axis=0)
+    own = _by_rank(setup, stages)
     forward, returning = stages[:, FORWARD], stages[:, INPUTS if name in SPLIT_BACKWARD else BACKWARD]
     columns = {"dualpipev": [BACKWARD, HALVES], "zbv": [HALVES], "zero-bubble": [HALVES]}.get(name, [BACKWARD])
     alone = own[:, FORWARD] + own[:, columns].min(axis=1)
@@ -150,23 +150,57 @@ def pipeline_bound(setup: Setup, costs: Costs) -> PipelineBound:
         ends = np.maximum(ends, back + busy - ahead * forward)
     first_ns = ends[0] if name in SPLIT_BACKWARD else (ends + np.cumsum(returning[:pp]) - returning[:pp]).max()
     first_ns = max(first_ns, forward.sum() + returning.sum())
-    in_flight = {"gpipe": microbatches, "1f1b": pp, "zero-bubble": pp}.get(name, 2 * pp - 1)
-    held = min(in_flight, microbatches) * stages[0, SAVED]
-    held += pp * (own[0, SAVED] - stages[0, SAVED]) if name == "interleaved" else 0
-    layers = counts[0] + counts[-1] if name in V_SHAPED else counts[::pp].sum(axis=0)
-    return PipelineBound(max(ends.max(), first_ns), first_ns, busy.mean(), steady.max(), held, layers)
+    return PipelineBound(max(ends.max(), first_ns), first_ns, busy.mean(), steady.max())
 
 
-def timed_bound(setup: Setup, blocks: Blocks) -> tuple[int, int]:
-    """The time of the passes alone, on all ranks and on the first, from the first two rounds of pp microbatches.
+def memory_bounds(setup: Setup, costs: Costs, block_bytes: Ints) -> list[float]:
+    """On the fullest rank, before its first backward pass. `block_bytes` has a column for each ZeRO stage."""
+    strategy, microbatches, name = setup.strategy, setup.microbatches, setup.strategy.schedule
+    pp, vpp, ranks = strategy.pp, strategy.vpp, np.arange(strategy.pp)
+    counts = _stage_counts(setup.model, pp * vpp, setup.request.job.stage_layers)
+    if name in V_SHAPED:
+        ahead = 2 * pp - 1 - np.arange(2 * pp) + (np.arange(2 * pp) >= pp)
+    elif name == "interleaved":
+        passes, chunks = (vpp + 1) * pp - 2 * ranks - 1, np.arange(vpp)[:, None]
+        ahead = (passes // (vpp * pp) * pp + np.clip(passes % (vpp * pp) - chunks * pp, 0, pp)).ravel()
+    else:
+        ahead = np.full(pp, microbatches) if name == "gpipe" else pp - ranks
+    stages = counts @ block_bytes + (np.minimum(ahead, microbatches) * (counts @ costs[:, SAVED]))[:, None]
+    return list(_by_rank(setup, stages).max(axis=0))
 
-    Once under way a schedule repeats each round, and no later round is quicker than the busiest rank's work in it.
+
+def _by_rank(setup: Setup, stages: Costs) -> Costs:
+    pp = setup.strategy.pp
+    if setup.strategy.schedule in V_SHAPED:
+        return stages[:pp] + stages[: pp - 1 : -1]
+    return np.asarray(stages.reshape(setup.strategy.vpp, pp, -1).sum(axis=0))
+
+
+class PassTimes:
+    """The time of the passes alone, on all ranks and on the first, from a few rounds of pp microbatches.
+
+    Once under way a schedule repeats each round. The longest path then grows by at least the busiest rank's work in
+    a round, and by no less than it did in the rounds before.
     """
-    pp, microbatches = setup.strategy.pp, setup.microbatches
-    timed = min(2 * pp + microbatches % pp, microbatches)
-    clocks = time_passes(setup, blocks, timed)
-    rest_ns = (microbatches - timed) * int(pipeline_bound(setup, costs_of(blocks)).microbatch_ns)
-    return max(clock.now_ns for clock in clocks) + rest_ns, clocks[0].now_ns + rest_ns
+
+    def __init__(self, setup: Setup, blocks: Blocks) -> None:
+        self.setup, self.blocks = setup, blocks
+        self._timed: dict[int, tuple[int, int]] = {}
+
+    def bounds(self) -> Iterator[tuple[float, float]]:
+        pp, microbatches = self.setup.strategy.pp, self.setup.microbatches
+        few = min(2 * pp + microbatches % pp, microbatches)
+        rest_ns = (microbatches - few) * pipeline_bound(self.setup, costs_of(self.blocks)).microbatch_ns
+        yield self.timed(few)[0] + rest_ns, self.timed(few)[1] + rest_ns
+        if microbatches >= 2 * (more := few + 2 * pp):
+            rest_ns = (microbatches - more) * (self.timed(more)[0] - self.timed(few)[0]) / (more - few) * STEADINESS
+            yield self.timed(more)[0] + rest_ns, self.timed(more)[1] + rest_ns
+
+    def timed(self, microbatches: int) -> tuple[int, int]:
+        if microbatches not in self._timed:
+            clocks = time_passes(self.setup, self.blocks, microbatches)
+            self._timed[microbatches] = max(clock.now_ns for clock in clocks), clocks[0].now_ns
+        return self._timed[microbatches]
 
 
 class Upkeep(NamedTuple):

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from stg.parallel.schedules import SPLIT_BACKWARD
 from stg.search import bounds
 from stg.search.lowering import Costs, Lowerings, costs_of
 from stg.search.space import Space
+from stg.synth.memory import ranks_fit
 from stg.synth.pieces import Blocks
 from stg.synth.prediction import Prediction
 from stg.synth.setup import Setup
@@ -27,6 +28,7 @@ from stg.trace.template import Ints, ints
 
 # A plan that could gain less than this on another of its layout is not estimated: that is far inside the model's error.
 WORTHWHILE_GAIN = 0.005
+NOTABLE_RISE = 1.01  # of a cost, for which a bound is worked out again
 
 Branch = Iterator[float | Prediction]
 
@@ -38,6 +40,11 @@ class _Zero(NamedTuple):
     upkeep: bounds.Upkeep
 
 
+class _Plan(NamedTuple):
+    zero: int  # its place among the layout's ZeRO stages
+    setup: Setup
+
+
 class Search:
     def __init__(self, space: Space) -> None:
         self.space, self.lowerings = space, Lowerings()
@@ -45,7 +52,7 @@ class Search:
         self.queue: list[tuple[float, int, Setup, Branch | Prediction]] = []
         self.order = count()
         self.best_ns: dict[Setup, float] = defaultdict(lambda: math.inf)  # by layout
-        self.timed: dict[object, tuple[int, int]] = {}
+        self.timed: dict[object, bounds.PassTimes] = {}  # plans that differ only in ZeRO stage share these
         for layout in sorted(space.layouts, key=lambda one: one.strategy.tp * one.strategy.cp * one.strategy.ep):
             self.add(0, layout, self.layout_branch(layout))
 
@@ -123,30 +130,38 @@ class Search:
         def least_costs() -> Costs:
             return np.maximum(saturated, self.lowerings.inherited(lean, micro_batch)) * micro_batch
 
-        def fitting(costs: Costs) -> Iterator[tuple[float, Setup]]:
-            for setups in pipelines:
-                pipeline = bounds.pipeline_bound(setups[0], costs)
-                for setup, (block_bytes, upkeep) in zip(setups, zeros, strict=True):
-                    if pipeline.activations_bytes + pipeline.first_rank_layers @ block_bytes <= self.capacity:
-                        first_ns = pipeline.first_rank_ns + upkeep.first_layer_ns
-                        yield max(pipeline.time_ns, first_ns, upkeep.after(pipeline.average_ns, microbatches)), setup
+        def fitting(pipelines: list[list[_Plan]], costs: Costs) -> list[list[_Plan]]:
+            block_bytes = np.column_stack([zero.block_bytes for zero in zeros])
+            needs = (bounds.memory_bounds(plans[0].setup, costs, block_bytes) for plans in pipelines)
+            kept = (
+                [one for one in plans if need[one.zero] <= self.capacity]
+                for plans, need in zip(pipelines, needs, strict=True)
+            )
+            return list(filter(None, kept))
+
+        def bounded(pipelines: list[list[_Plan]], costs: Costs) -> Iterator[tuple[float, Setup]]:
+            for plans in pipelines:
+                pipeline = bounds.pipeline_bound(plans[0].setup, costs)
+                for zero, setup in plans:
+                    upkeep = zeros[zero].upkeep
+                    first_ns = pipeline.first_rank_ns + upkeep.first_layer_ns
+                    yield max(pipeline.time_ns, first_ns, upkeep.after(pipeline.average_ns, microbatches)), setup
 
         yield bounds.any_schedule_ns(layout, least_costs(), microbatches, [zero.upkeep for zero in zeros])
-        pipelines = self.space.plans(layout, recompute, micro_batch)
-        known = None
-        while known is None or (least_costs() > known).any():
-            known = least_costs()
-            if not (plans := list(fitting(known))):
-                return
-            yield min(bound_ns for bound_ns, _ in plans)
-        kept = [setup for _, setup in plans]
-        blocks = self.lowerings.unsharded(max(kept, key=lambda setup: setup.strategy.schedule in SPLIT_BACKWARD))
-        for bound_ns, setup in fitting(costs_of(blocks)):
-            if setup in kept:
-                self.add(bound_ns, layout, self.plan_branch(setup, blocks))
+        legal = [list(starmap(_Plan, enumerate(own))) for own in self.space.plans(layout, recompute, micro_batch)]
+        if not (pipelines := fitting(legal, saturated * micro_batch)):
+            return
+        known = 0 * saturated
+        while ((costs := least_costs()) > known * NOTABLE_RISE).any():
+            known = costs
+            yield min(bound_ns for bound_ns, _ in bounded(pipelines, costs))
+        setups = (plans[0].setup for plans in pipelines)
+        blocks = self.lowerings.unsharded(max(setups, key=lambda setup: setup.strategy.schedule in SPLIT_BACKWARD))
+        for bound_ns, setup in bounded(fitting(pipelines, costs := costs_of(blocks)), costs):
+            self.add(bound_ns, layout, self.plan_branch(setup, blocks))
 
     def plan_branch(self, setup: Setup, unsharded: Blocks) -> Branch:
-        if Prediction(setup, unsharded).first_rank_bytes > self.capacity:
+        if not ranks_fit(setup, unsharded, {0, setup.strategy.pp - 1}):
             return
         blocks = self.lowerings.exact(setup)
         costs = costs_of(blocks)
@@ -154,12 +169,9 @@ class Search:
         yield max(pipeline.time_ns, pipeline.first_rank_ns + exposed_ns)
         if setup.strategy.pp > 1:
             key = (setup.strategy, *map(id, blocks.values()))
-            if key not in self.timed:
-                self.timed[key] = bounds.timed_bound(setup, blocks)
-            passes_ns, first_rank_ns = self.timed[key]
-            yield max(passes_ns, first_rank_ns + exposed_ns)
-        prediction = Prediction(setup, blocks)
-        if prediction.fits:
+            for passes_ns, first_rank_ns in self.timed.setdefault(key, bounds.PassTimes(setup, blocks)).bounds():
+                yield max(passes_ns, first_rank_ns + exposed_ns)
+        if ranks_fit(setup, blocks, range(setup.strategy.pp)) and (prediction := Prediction(setup, blocks)).fits:
             yield prediction
 
 

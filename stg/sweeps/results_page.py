@@ -147,7 +147,9 @@ def _key_figure(key: str, varied: Sequence[str], done: Sequence[Row]) -> Figure:
         axis = _axis(key, values) | ({"tickvals": values} if len(values) <= 12 else {})
     else:
         axis = {"title": {"text": label(key)}, "type": "category", "categoryarray": [*map(label, values)]}
-    return Figure(data, {"xaxis": axis, "yaxis": _time_axis(done), "legend": {"title": {"text": label(by or ""), "side": "top"}}})
+    return Figure(
+        data, {"xaxis": axis, "yaxis": _time_axis(done), "legend": {"title": {"text": label(by or ""), "side": "top"}}}
+    )
 
 
 def _natural_order(value: object) -> tuple[float, str]:

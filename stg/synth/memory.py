@@ -1,14 +1,16 @@
 """The most memory that a rank needs during a step."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from functools import lru_cache
+from itertools import accumulate, chain, product
 from operator import add
+from typing import Any
 
-from stg.parallel.schedules import PassKind
-from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes, second_copy_bytes
-from stg.synth.pieces import Footprint, LoweredLayers
+from stg.parallel.schedules import SPLIT_BACKWARD, PassKind, Slot, rhythm
+from stg.synth.holdings import Holdings, holdings_of, offloaded_bytes, optimizer_state_bytes, second_copy_bytes
+from stg.synth.pieces import Blocks, Footprint, LoweredLayers, by_layer
 from stg.synth.setup import Setup
 from stg.units import ELEMENT_BYTES, bytes_of
 
@@ -38,30 +40,34 @@ def _pass_footprint(setup: Setup, lowered: LoweredLayers, stage: int, kind: Pass
     return footprint.then(Footprint(0, -sent))
 
 
-def _telling_microbatches(setup: Setup, quick: bool) -> int:
-    """Once under way, every schedule but GPipe repeats itself each pp microbatches, so a few rounds show its peak."""
-    name = setup.strategy.schedule
-    if name == "gpipe":
-        return setup.microbatches
-    rounds = 2 if name == "1f1b" else 4
-    if quick and name in ("1f1b", "interleaved"):
-        rounds = 1
-    return min(setup.microbatches, rounds * setup.strategy.pp)
+def _activations_bytes(setup: Setup, lowered: LoweredLayers, pipeline_rank: int) -> int:
+    strategy, name = setup.strategy, setup.strategy.schedule
+    # Once under way, every schedule but GPipe repeats itself each pp microbatches, so a few rounds show its peak.
+    telling = setup.microbatches if name == "gpipe" else (2 if name == "1f1b" else 4) * strategy.pp
+    kinds: list[PassKind] = ["forward", "backward"]
+    kinds += ["inputs", "weights"] if name in SPLIT_BACKWARD else []
+    slots = product(setup.stages_of(pipeline_rank), kinds)
+    footprints = tuple((slot, _pass_footprint(setup, lowered, *slot)) for slot in slots)
+    microbatches = min(setup.microbatches, telling)
+    return _peak_bytes(footprints, name, pipeline_rank, strategy.pp, strategy.vpp, microbatches, setup.pairs_passes)
 
 
-def _activations_bytes(setup: Setup, lowered: LoweredLayers, pipeline_rank: int, microbatches: int) -> int:
-    slots = list(chain.from_iterable(setup.rhythm(pipeline_rank, microbatches)))
-    footprints = {slot: _pass_footprint(setup, lowered, *slot) for slot in set(slots)}
-    rises = {slot: footprint.peak_bytes for slot, footprint in footprints.items()}
-    changes = {slot: footprint.net_bytes for slot, footprint in footprints.items()}
+@lru_cache(maxsize=4096)
+def _peak_bytes(footprints: tuple[tuple[Slot, Footprint], ...], *schedule: Any) -> int:
+    slots = list(chain.from_iterable(rhythm(*schedule)))
+    rises = {slot: footprint.peak_bytes for slot, footprint in footprints}
+    changes = {slot: footprint.net_bytes for slot, footprint in footprints}
     levels: Iterator[int] = accumulate(map(changes.__getitem__, slots), initial=0)
     return int(max(map(add, levels, map(rises.__getitem__, slots))))
 
 
-def memory_of(
-    setup: Setup, lowered: LoweredLayers, holdings: Holdings, pipeline_rank: int, quick: bool = False
-) -> Memory:
-    """`quick` gives a lower bound, from the first microbatches alone."""
+def ranks_fit(setup: Setup, blocks: Blocks, pipeline_ranks: Iterable[int]) -> bool:
+    """Under even routing. It stops at the first that does not."""
+    memories = (memory_of(setup, by_layer(blocks), holdings_of(setup, blocks, rank), rank) for rank in pipeline_ranks)
+    return all(memory.peak_bytes <= setup.request.topology.device.memory_bytes for memory in memories)
+
+
+def memory_of(setup: Setup, lowered: LoweredLayers, holdings: Holdings, pipeline_rank: int) -> Memory:
     job = setup.request.job
     weights = gradients = holdings.elements
     if job.zero >= 2:
@@ -79,7 +85,7 @@ def memory_of(
             weights = sum(largest)  # the unit that runs, and the one that is prefetched
     narrow = holdings.narrow_elements * weights // max(holdings.elements, 1)
     narrow_bytes = bytes_of(narrow, job.dtype) + second_copy_bytes(setup, narrow)
-    activations_bytes = _activations_bytes(setup, lowered, pipeline_rank, _telling_microbatches(setup, quick))
+    activations_bytes = _activations_bytes(setup, lowered, pipeline_rank)
     return Memory(
         (weights - narrow) * setup.element_bytes + narrow_bytes + holdings.tables.elements * ELEMENT_BYTES["fp32"],
         (gradients + holdings.touched_elements) * ELEMENT_BYTES[setup.gradient_dtype],

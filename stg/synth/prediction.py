@@ -71,12 +71,6 @@ class Prediction:
     def fits(self) -> bool:
         return self.memory.peak_bytes <= self.setup.request.topology.device.memory_bytes
 
-    @cached_property
-    def first_rank_bytes(self) -> int:
-        """A lower bound on the peak, at a fraction of its cost. The first pipeline rank is usually the fullest."""
-        held = holdings_of(self.setup, self.blocks, 0)
-        return memory_of(self.setup, by_layer(self.blocks), held, 0, quick=True).peak_bytes
-
     def trace(self) -> Trace:
         return self._trace
 
