@@ -44,7 +44,7 @@ $(VENV)/.test: $(VENV)/.stg
 	touch $@
 
 $(VENV)/.torch: $(VENV)/.test
-	$(PIP) install torch==2.13.0
+	$(PIP) install torch==2.13.0 transformers
 	touch $@
 
 # Playwright drives the chromium that is on PATH.

@@ -15,10 +15,12 @@ from stg.errors import InputError
 from stg.version import __version__
 
 if TYPE_CHECKING:
+    from stg.api.capturing import capture, record
     from stg.api.checking import check
     from stg.api.estimating import Estimate, estimate
     from stg.api.explaining import Explanation, explain
     from stg.api.generating import Bundle, generate
+    from stg.api.importing import Imported, import_captures
     from stg.api.listing import presets
     from stg.api.planning import Plan, Ranking, plan
     from stg.api.simulating import RankTime, Simulation, simulate
@@ -31,6 +33,7 @@ __all__ = [
     "Estimate",
     "Explanation",
     "Finding",
+    "Imported",
     "InputError",
     "Plan",
     "RankTime",
@@ -40,12 +43,15 @@ __all__ = [
     "Validation",
     "Verification",
     "__version__",
+    "capture",
     "check",
     "estimate",
     "explain",
     "generate",
+    "import_captures",
     "plan",
     "presets",
+    "record",
     "simulate",
     "sweep",
     "validate",
@@ -63,6 +69,8 @@ _MODULES = {
     "generating": ("Bundle", "generate"),
     "planning": ("Plan", "Ranking", "plan"),
     "sweeping": ("SweepResult", "sweep"),
+    "importing": ("Imported", "import_captures"),
+    "capturing": ("capture", "record"),
     "listing": ("presets",),
 }
 

@@ -115,7 +115,7 @@ def test_remainders_of_microseconds_are_carried(generate):
     nodes = read_nodes(generate(**job), 0)
     launches = [3 if node.attrs["op_class"] == "attention" else 1 for node in nodes]
     assert {node.micros for node, count in zip(nodes, launches, strict=True) if count == 1} == {1, 2}
-    assert sum(node.micros for node in nodes) == pytest.approx(1.4 * sum(launches), abs=0.5)
+    assert sum(node.micros for node in nodes) == pytest.approx(stg.estimate(**job).step_time_s * 1e6, abs=0.5)
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,25 @@ def test_each_listed_command_gives_that_plan_and_generate_takes_the_first(tmp_pa
         assert run.returncode == 0 and stg.estimate(tmp_path / "bundle").job == plan.job
 
 
+def test_a_manifests_command_gives_its_plan(tmp_path):
+    job = {"model": "llama3-8b", "gpus": 8, "tp": 2, "pp": 2, "stage_layers": "3,1", "gpus_per_domain": 2}
+    bundle = stg.generate(**job, set={"layers": 4}, output=tmp_path / "bundle")
+    (plan,) = stg.plan(bundle.output).plans
+    assert plan.job == bundle.job and plan.command == f"stg generate --config {bundle.output}"
+
+
+def test_a_specs_defaults_are_not_fixed():
+    job = {"model": "dlrm", "gpus": 8, "topology": "dgx-h100", "global_batch": 64}
+    stated = stg.estimate(**job, pp=2, micro_batch=16, schedule="zero-bubble")
+    assert stg.estimate(**job).step_time_s <= stated.step_time_s
+
+
+def test_waiting_for_weights_is_no_bubble():
+    job = {"model": "llama3-70b", "topology": "dgx-h100", "tp": 8, "pp": 2, "set": {"topology.scale_out.bandwidth": 3}}
+    alone, replicated = (stg.estimate(**job, gpus=16 * dp, global_batch=8 * dp).time_s for dp in (1, 4))
+    assert replicated["pipeline"] == pytest.approx(alone["pipeline"], rel=0.01) and replicated["data_parallel"] > 4
+
+
 def test_the_legal_plans_are_counted():
     job = {"model": "llama3-8b", "gpus": 4, "global_batch": 4, "zero": 1, "recompute": "none", "set": {"layers": 4}}
     assert stg.plan(**job).considered == len(list(every_estimate(job)))

@@ -78,6 +78,19 @@ def test_each_row_is_the_estimate_of_its_point(tmp_path):
     assert [row["status"] for row in document["rows"]] == [row["status"] for row in rows]
 
 
+def test_values_are_told_apart_by_their_meaning(tmp_path):
+    grid = {"topology": {"scale_out": {"bandwidth": ["100Gbps", "100GBps", 12.5, 50]}}}
+    rows = sweep(
+        tmp_path, base=BASE | {"tp": 1}, grid=grid, exclude=[{"topology.scale_out.bandwidth": "400 Gb/s"}]
+    ).rows
+    assert [row["topology.scale_out.bandwidth"] for row in rows] == [12.5, "100GBps"]
+
+
+def test_a_batch_that_follows_the_gpus_is_shown_and_warned_of(tmp_path):
+    result = sweep(tmp_path, base=BASE | {"tp": 1}, grid={"gpus": [2, 4], "set": {"topology.device.memory": [1e-6]}})
+    assert [row["global_batch"] for row in result.rows] == [4, 8] and "same tokens" in result.warnings[0]
+
+
 def test_search_keeps_the_swept_degree_and_plans_the_rest(tmp_path):
     base = {"model": "llama3-70b", "gpus": 16}
     rows = sweep(tmp_path, base=base, grid={"tp": [2], "gpus": [2, 16]}, search=True).rows
@@ -98,6 +111,7 @@ def test_search_keeps_the_swept_degree_and_plans_the_rest(tmp_path):
         ("base: {model: gpt2, gpus: 8}\ngrid: {tp: [1]}\nexclude: [{tp: 1}]", "excludes all its points"),
         ("base: {model: gpt2, gpus: 8}\ngrid: {tp: [1]}\nexclude: [{}]", "names no key"),
         ("base: {model: gpt2, gpus: 8}\ngrid: {layers: [1], set.layers: [2]}", "given twice"),
+        ("base: {model: gpt2, gpus: 8}\ngrid: {topology.scaleout.size: [2]}", "Did you mean 'scale_out'"),
         ("base: {model: gtp2, gpus: 8}", "Did you mean 'gpt2'"),
         ("base: {model: gpt2, gpus: 8}\naction: astra", "action must be"),
         ("base: {model: gpt2, gpus: 8}\nkeep_traces: yes", "keep_traces needs an action"),

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from runs import Run
 
 import stg
-from stg.synth.error_bands import BANDS_FILE, kind_of
+from stg.hardware.topology import load_topology
+from stg.synth.error_bands import BANDS_FILE, kind_of, peak_rates
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,14 @@ def memory_table(scores: Sequence[Score]) -> str:
 
 
 def write_bands(scores: Sequence[Score]) -> None:
-    ratios, devices = defaultdict(list), defaultdict(int)
+    ratios, devices = defaultdict(list), {}
     for score in (score for score in scores if score.run.grade != "C"):
         estimate = score.estimate
         kind = kind_of(estimate.active_parameters < estimate.parameters, estimate.job["dtype"])
         ratios[kind].append(score.run.step_time_s / score.unseen_s)
-        devices[estimate.device] += 1
+        devices[estimate.device] = peak_rates(load_topology(estimate.job["topology"]).device)
     kinds = {
         kind: {"runs": len(values), "low": round(min(1, *values), 2), "high": round(max(1, *values), 2)}
         for kind, values in sorted(ratios.items())
     }
-    BANDS_FILE.write_text(json.dumps({"devices": sorted(devices), "kinds": kinds}, indent=2) + "\n")
+    BANDS_FILE.write_text(json.dumps({"devices": dict(sorted(devices.items())), "kinds": kinds}, indent=2) + "\n")

@@ -13,7 +13,7 @@ def check() -> list[dict[str, Any]]:
     simulators = [_simulator(name, backend) for name, backend in BACKENDS.items()]
     return [
         *simulators,
-        _library("torch", "the `torch` extra, for stg verify"),
+        _library("torch", "the `torch` extra, for stg verify and stg capture"),
         _library("huggingface_hub", "the `hub` extra, for hub ids"),
         _library("distributed", "the `dask` extra, for --scheduler"),
     ]

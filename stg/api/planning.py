@@ -48,7 +48,7 @@ def plan(config: PathName | None = None, *, top: int | str = 5, **options: objec
                 **vars(estimate),
                 bubble=time_s["pipeline"] / step_s,
                 exposed_comm=(time_s["tensor_parallel"] + time_s["data_parallel"]) / step_s,
-                command=shlex.join(["stg", "generate", *_flags(given | _chosen(estimate.job))]),
+                command=shlex.join(["stg", "generate", *_flags(given | _chosen(estimate.job, request.stated))]),
             )
         )
     warnings = list(plans[0].warnings)
@@ -57,11 +57,14 @@ def plan(config: PathName | None = None, *, top: int | str = 5, **options: objec
     return Ranking(tuple(plans), choices[0].considered or 0, tuple(warnings))
 
 
-def _chosen(job: Mapping[str, Any]) -> dict[str, object]:
-    """Without what a job that gives tp and pp has anyway."""
+def _chosen(job: Mapping[str, Any], stated: frozenset[str]) -> dict[str, object]:
+    """Without what the job gave, or has anyway. A flag beside a manifest would also reopen what followed from it."""
     usual = {"cp": 1, "vpp": 1, "ep": 1, "recompute": "none", "schedule": "interleaved" if job["vpp"] > 1 else "1f1b"}
-    chosen = {key: job[key] for key in SEARCHED if job[key] != usual.get(key)}
-    return chosen | ({"sequence_parallel": False} if job["tp"] > 1 and not job["sequence_parallel"] else {})
+    chosen = {key: job[key] for key in SEARCHED if job[key] != usual.get(key) and key not in stated}
+    if chosen and job["stage_layers"]:
+        chosen["stage_layers"] = job["stage_layers"]
+    unusual = job["tp"] > 1 and not job["sequence_parallel"] and "sequence_parallel" not in stated
+    return chosen | ({"sequence_parallel": False} if unusual else {})
 
 
 def _flags(options: Mapping[str, object]) -> Iterator[str]:

@@ -41,7 +41,7 @@ class PointTask:
         }
         if contents is None:
             return outcome
-        outcome |= {"nodes": contents.trace.nodes, "bundle_bytes": contents.size_bytes}
+        outcome |= {"nodes": contents.trace.nodes, "bundle_bytes": contents.size_bytes, "files": contents.files}
         outcome["warnings"] = [*estimate.warnings, *bundle_warnings(choice.prediction)]
         try:
             return outcome | self.run_bundle(contents)

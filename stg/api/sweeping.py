@@ -16,9 +16,9 @@ from stg.inputs.checked import to_json
 from stg.pages.files import csv_text, write_whole
 from stg.pages.page import render
 from stg.search.space import SEARCHED
-from stg.sweeps.journal import SCHEMA_VERSION, Outcome, open_journal
-from stg.sweeps.results_page import results_page
-from stg.sweeps.sweep_file import Point, Points, Sweep, check_sizes, options_of, read_sweep
+from stg.sweeps.journal import SCHEMA_VERSION, Outcome, drop_earlier_results, open_journal, set_results_aside
+from stg.sweeps.results_page import WARNING_SEPARATOR, common_warnings, results_page
+from stg.sweeps.sweep_file import Point, Points, Sweep, check_keys, options_of, read_sweep
 from stg.synth.request import SourceFiles, beside
 from stg.trace.trace import Progress
 from stg.version import __version__, code_digest
@@ -68,9 +68,11 @@ def sweep(
             outcome, traces = journal.outcomes.get(key), tasks[key].traces
             if outcome and outcome["status"] == "failed":
                 return not retry_failed and outcome.get("timeout") == settings.timeout
-            return outcome is not None and (outcome["status"] != "ok" or traces is None or traces.is_dir())
+            return outcome is not None and (outcome["status"] != "ok" or traces is None or _is_whole(traces, outcome))
 
         waiting = [key for key in tasks if not is_done(key)]
+        if waiting:
+            set_results_aside(folder)
         with running([tasks[key] for key in waiting], settings.timeout, workers, scheduler) as results:
             for done, (number, result) in enumerate(results, 1):
                 outcome = {"status": "failed", "reason": result.reason} if isinstance(result, Failure) else result
@@ -80,7 +82,13 @@ def sweep(
         outcomes = [refused.get(key) or journal.outcomes[key] for key in keys]
         rows = [_row(points, *entry) for entry in zip(points.points, keys, outcomes, strict=True)]
         _write_results(folder, path, points, rows, outcomes)
-    return SweepResult(folder, tuple(points.columns.values()), tuple(rows), len(waiting), tuple(points.warnings))
+        drop_earlier_results(folder)
+    names = tuple(points.columns.values())
+    return SweepResult(folder, names, tuple(rows), len(waiting), (*points.warnings, *common_warnings(names, rows)))
+
+
+def _is_whole(traces: Path, outcome: Outcome) -> bool:
+    return traces.is_dir() and len(os.listdir(traces)) >= int(outcome["files"])
 
 
 def _binary(settings: Sweep, named: PathName | None) -> Path | None:
@@ -126,14 +134,14 @@ def _tasks(
         tasks[key] = replace(task, traces=folder.absolute() / "traces" / key) if settings.keeps_traces else task
     if not tasks:
         raise InputError(f"{path}: {refused[keys[0]]['reason']}")
-    check_sizes(points, {size for task in tasks.values() for size in task.sources.spec.sizes})
+    check_keys(points, [task.sources for task in tasks.values()])
     return keys, tasks, refused
 
 
 def _row(points: Points, point: Point, key: str, outcome: Outcome) -> dict[str, Any]:
     estimate, ok = outcome.get("estimate", {}), outcome["status"] == "ok"
     job = estimate.get("job", {})
-    row = {name: _shown(job.get(key) if point.get(key) is None else point[key]) for key, name in points.columns.items()}
+    row = {name: _shown(job.get(own) if point.get(own) is None else point[own]) for own, name in points.columns.items()}
     row |= {"status": outcome["status"], "reason": " ".join(outcome["reason"].split())}
     row |= {name: estimate.get(name) for name in _FIGURES} | dict.fromkeys(_SHARES)
     if ok:
@@ -142,9 +150,9 @@ def _row(points: Points, point: Point, key: str, outcome: Outcome) -> dict[str, 
         row |= zip(_SHARES, (*shares, *(estimate["step_time_range_s"] or (None, None))), strict=True)
     of_bundles = _OF_BUNDLES.get(points.sweep.action, ("simulated_time_s", *_OF_BUNDLES["generate"]))
     row |= {name: outcome.get(name) for name in of_bundles}
-    row |= {name: job.get(name) for name in ("dp", *SEARCHED) if name not in points.columns}
+    row |= {name: job.get(name) for name in ("global_batch", "seq_len", "dp", *SEARCHED) if name not in row}
     row |= {"traces": f"traces/{key}" if ok else None} if points.sweep.keeps_traces else {}
-    return row | {"warnings": "; ".join(outcome.get("warnings", ()))}
+    return row | {"warnings": WARNING_SEPARATOR.join(outcome.get("warnings", ()))}
 
 
 def _shown(value: object) -> object:

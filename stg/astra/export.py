@@ -1,6 +1,7 @@
 """A logical trace, changed so that ASTRA-sim finishes it and times it right."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,11 +9,12 @@ import numpy as np
 from stg.astra.backends import BackendName
 from stg.astra.relays import relay_messages
 from stg.astra.tiers import split_by_tier
+from stg.hardware.network_cost import span_of
 from stg.hardware.placement import Placement, lone_pair
 from stg.hardware.topology import Device, Topology
 from stg.trace.builder import TemplateBuilder
 from stg.trace.template import Kind, Template, Work, ints, single
-from stg.trace.trace import Cohort, Trace, make_cohorts
+from stg.trace.trace import Cohort, Group, Trace, make_cohorts
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,16 @@ def export(
     tiered: bool,
     roofline_dtype: str | None,
     backend: BackendName,
+    measured: bool = False,
 ) -> Export:
-    """`roofline_dtype` is the dtype of the one peak rate in the settings, if ASTRA-sim's roofline is on."""
+    """`roofline_dtype` is the dtype of the one peak rate in the settings, if ASTRA-sim's roofline is on.
+
+    With `measured`, the parts of a collective share out its duration, rather than take the cost model's.
+    """
     if trace.ranks == 1:
         trace, placement = _with_idle_rank(trace), lone_pair(topology)
     if tiered:
-        trace = split_by_tier(trace, placement)
+        trace = split_by_tier(trace, placement, measured)
     templates = [_in_fixed_order(cohort.template) for cohort in trace.cohorts]
     if roofline_dtype:
         templates = [_for_one_peak_rate(template, topology.device, roofline_dtype) for template in templates]
@@ -45,10 +51,25 @@ def export(
     return Export(Trace(tuple(map(_with_quiet_end, trace.cohorts)), trace.groups), placement)
 
 
+def needs_relays(trace: Trace, placement: Placement, has_messages: bool) -> bool:
+    """Judged by the groups alone."""
+    spans = (span_of(placement, group.members) for group in trace.groups.values())
+    return len(placement.dimensions) > 1 and (has_messages or not all(span.is_grid for span in spans))
+
+
+def export_cohort(cohort: Cohort, groups: Mapping[int, Group], placement: Placement, tiered: bool) -> Trace:
+    """Its part of the export of a measured trace that needs no relays. All parts number their groups alike."""
+    part = Trace((cohort,), groups)
+    part = split_by_tier(part, placement, measured=True) if tiered else part
+    cohorts = (_with_quiet_end(replace(one, template=_in_fixed_order(one.template))) for one in part.cohorts)
+    return Trace(tuple(cohorts), part.groups)
+
+
 def _with_quiet_end(cohort: Cohort) -> Cohort:
-    """ASTRA-sim aborts if a rank that has memory nodes ends in a send or a receive."""
+    """ASTRA-sim aborts if a rank that has memory or CPU nodes ends in a send or a receive."""
     template = cohort.template
-    if not any(work.kind is Kind.MEMORY_LOAD for work in template.works):
+    talks_last = np.isin(template.kind[template.exits], (Kind.SEND, Kind.RECV)).any()
+    if not any(work.kind is Kind.MEMORY_LOAD or (work.on_cpu and talks_last) for work in template.works):
         return cohort
     builder = TemplateBuilder()
     builder.add(_idle("end"), builder.add(template))

@@ -11,6 +11,7 @@ from stg.astra.node_checks import MEMORY_KINDS
 from stg.collective import Collective
 from stg.errors import InputError
 from stg.sim.engine import NO_UNIT
+from stg.sim.stream_rules import StreamRules
 from stg.trace.chakra_reader import ALL_RANKS
 from stg.trace.template import Ints, Kind, Template, Work, ints
 from stg.trace.trace import Cohort, Group, Trace, make_cohorts, rows_by_key
@@ -60,6 +61,19 @@ def as_astra_runs_it(trace: Trace, settings: Settings, first_dimension_only: boo
     return Trace(tuple(cohorts), {number: group for number, group in groups.items() if number in used})
 
 
+def slot_of(work: Work) -> int:
+    if work.on_cpu:
+        return CPU_SLOT
+    return {Kind.COMPUTE: COMPUTE_SLOT, Kind.RECV: NO_UNIT}.get(work.kind, COMMUNICATION_SLOT)
+
+
+class SlotRules(StreamRules):
+    """Every node takes its own duration, in ASTRA-sim's slots."""
+
+    def unit(self, work: Work) -> int:
+        return slot_of(work)
+
+
 class AstraRules:
     """Without `timed`, all collectives take one short time, which is enough to find a fixed order's deadlocks."""
 
@@ -71,9 +85,7 @@ class AstraRules:
         self._collectives: dict[tuple[object, ...], int | Ints] = {}
 
     def unit(self, work: Work) -> int:
-        if work.on_cpu:
-            return CPU_SLOT
-        return {Kind.COMPUTE: COMPUTE_SLOT, Kind.RECV: NO_UNIT}.get(work.kind, COMMUNICATION_SLOT)
+        return slot_of(work)
 
     def is_local(self, work: Work) -> bool:
         return work.slot < 0

@@ -33,7 +33,9 @@ def groups_file(trace: Trace) -> str:
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def system_file(device: Device, roofline_dtype: str | None, track_memory: bool = False) -> str:
+def system_file(
+    device: Device, roofline_dtype: str | None, track_memory: bool = False, replay_only: bool = False
+) -> str:
     # Any other algorithm, more chunks, or a list of several entries gives wrong times without a word.
     settings: dict[str, object] = {
         "scheduling-policy": "FIFO",
@@ -49,6 +51,8 @@ def system_file(device: Device, roofline_dtype: str | None, track_memory: bool =
     }
     if roofline_dtype:
         settings |= {"roofline-enabled": 1, "peak-perf": getattr(device.tflops, rate_name(roofline_dtype))}
+    if replay_only:
+        settings["replay-only"] = 1
     if track_memory:
         settings |= {"track-local-mem": 1, "local-mem-trace-filename": "log/memory"}
     return json.dumps(settings, indent=1) + "\n"

@@ -9,18 +9,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from stg.collective import Collective
 from stg.hardware.network_cost import Span, collective_ns, message_ns, span_of, tier_steps
 from stg.hardware.placement import Placement
 from stg.trace.template import Ints, Kind, Work, ints
 from stg.trace.trace import Cohort, GroupTable, Trace, make_cohorts, rows_by_key
 
 
-def split_by_tier(trace: Trace, placement: Placement) -> Trace:
+def split_by_tier(trace: Trace, placement: Placement, measured: bool = False) -> Trace:
     spans = {number: span_of(placement, trace.groups[number].members) for number in _spanning(trace, placement)}
     if not spans:
         return trace
-    splitter = _Splitter(trace, placement, spans)
-    cohorts = [new for cohort in trace.cohorts for new in splitter.cohorts(cohort)]
+    splitter = _Splitter(trace, placement, spans, measured)
+    cohorts = [new for cohort in trace.cohorts for new in splitter.cohorts(cohort, measured)]
     return Trace(tuple(cohorts), splitter.table.groups())
 
 
@@ -40,7 +41,7 @@ def _spanning(trace: Trace, placement: Placement) -> list[int]:
 
 
 class _Splitter:
-    def __init__(self, trace: Trace, placement: Placement, spans: dict[int, Span]) -> None:
+    def __init__(self, trace: Trace, placement: Placement, spans: dict[int, Span], measured: bool) -> None:
         self.groups, self.placement, self.spans = trace.groups, placement, spans
         self.table = GroupTable()
         self.shapes: list[Span | None] = [None, *dict.fromkeys(spans.values())]
@@ -48,8 +49,10 @@ class _Splitter:
         self.shape, self.kept = np.zeros((2, max(trace.groups) + 1), np.int64)
         self.lines: dict[int, Ints] = {}
         for number, group in trace.groups.items():
-            if number not in spans:
+            # A measured trace may have broadcasts, which stay whole, since ASTRA-sim only replays them.
+            if number not in spans or measured:
                 self.kept[number] = self.table.add(group.members, group.purposes)
+            if number not in spans:
                 continue
             self.shape[number] = self.shapes.index(spans[number])
             self.lines[number] = self.grid_lines(number) if spans[number].is_grid else self.ring_neighbours(number)
@@ -71,7 +74,7 @@ class _Splitter:
         ranks = np.sort(self.groups[number].members)
         return np.column_stack([np.roll(ranks, -1), np.roll(ranks, 1)])
 
-    def cohorts(self, whole: Cohort) -> Iterator[Cohort]:
+    def cohorts(self, whole: Cohort, measured: bool) -> Iterator[Cohort]:
         for rows in rows_by_key(self.shape[whole.groups]):
             cohort = whole.subset(rows)
             groups, peers = dict(enumerate(self.kept[cohort.groups].T)), dict(enumerate(cohort.peers.T))
@@ -84,9 +87,13 @@ class _Splitter:
                 first = len(slots)
                 slots.update(enumerate(self.lines_of(cohort.ranks, numbers).T, first))
                 for index, work in enumerate(cohort.template.works):
-                    if work.kind is Kind.COLLECTIVE and work.slot == slot:
+                    if (
+                        work.kind is Kind.COLLECTIVE
+                        and work.slot == slot
+                        and work.collective is not Collective.BROADCAST
+                    ):
                         chains[index] = (self.by_tier if span.is_grid else self.as_messages)(work, span, first)
-            yield from make_cohorts(cohort.template.expanded(chains), cohort.ranks, groups, peers)
+            yield from make_cohorts(cohort.template.expanded(chains, measured), cohort.ranks, groups, peers)
 
     def lines_of(self, ranks: Ints, numbers: Ints) -> Ints:
         found = np.zeros((len(ranks), self.lines[int(numbers[0])].shape[1]), np.int64)

@@ -56,7 +56,7 @@ class Contents:
         with staged(output) as folder:
             yield folder
             for name, text in self.small_files.items():
-                _write_file(f"{folder}/{name}", memoryview(text), executable=name.endswith(".sh"))
+                write_file(f"{folder}/{name}", memoryview(text), executable=name.endswith(".sh"))
 
     def write_ranks(self, folder: Path, progress: Progress | None, ranks: range) -> None:
         rows = (
@@ -64,12 +64,12 @@ class Contents:
         )
         part = replace(self.trace, cohorts=tuple(cohort.subset(own) for cohort, own in rows if len(own)))
         for done, (rank, content) in enumerate(encode_ranks(part, self.with_tensors), 1):
-            _write_file(f"{folder}/workload.{rank}.et", content)
+            write_file(f"{folder}/workload.{rank}.et", content)
             if progress:
                 progress(done, len(ranks))
 
 
-def _write_file(path: str, content: memoryview, executable: bool = False) -> None:
+def write_file(path: str, content: memoryview, executable: bool = False) -> None:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o777 if executable else 0o666)
     try:
         while content:

@@ -8,7 +8,20 @@ from typing import Annotated
 
 import typer
 
-from stg.cli import check, estimate, explain, generate, listing, plan, simulate, sweep, validate, verify
+from stg.cli import (
+    capture,
+    check,
+    estimate,
+    explain,
+    generate,
+    importing,
+    listing,
+    plan,
+    simulate,
+    sweep,
+    validate,
+    verify,
+)
 from stg.cli.output import tell
 from stg.errors import InputError
 from stg.version import __version__
@@ -22,7 +35,20 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for module in (generate, estimate, plan, sweep, explain, verify, validate, simulate, listing, check):
+for module in (
+    generate,
+    estimate,
+    plan,
+    sweep,
+    explain,
+    verify,
+    validate,
+    simulate,
+    importing,
+    capture,
+    listing,
+    check,
+):
     app.command(module.NAME, epilog=f"\b\nExample: {module.EXAMPLE}")(module.command)
 
 
@@ -51,6 +77,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A command builds millions of small objects and next to no cycles, so frequent collections only cost time.
     gc.set_threshold(1_000_000)
+    os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")  # stg says what went wrong, without tracebacks
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)

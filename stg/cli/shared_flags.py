@@ -3,10 +3,17 @@
 import inspect
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+BundleFlag = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The bundle's folder.")]
+StepFlag = Annotated[str | None, typer.Option("--step", metavar="N", help="Only the capture's ProfilerStep#N.")]
+TopologyFlag = Annotated[
+    str | None,
+    typer.Option("--topology", metavar="NAME", help="A preset or a file.  [default: by the captured GPU, or nvl72]"),
+]
 SchedulerFlag = Annotated[
     str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Spread the work over a Dask cluster.")
 ]

@@ -1,11 +1,13 @@
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import stg
-from stg.cli.output import JsonFlag, progress, show, show_json, table, warn
+from stg.cli.output import JsonFlag, progress, show, show_json, table, tell, warn
 from stg.cli.shared_flags import SchedulerFlag
 from stg.units import counted
 
@@ -27,7 +29,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a grid of jobs. Run it again to resume, or after a change."""
-    with progress("Points") as update:
+    with _resumable(), progress("Points") as update:
         result = stg.sweep(
             file,
             output=output,
@@ -45,8 +47,17 @@ def command(
     raise typer.Exit(int(any(row["status"] == "failed" for row in result.rows)))
 
 
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit:
+        tell("Stopped. The finished points are kept, and the same command resumes.")
+        raise
+
+
 def _lines(result: "stg.SweepResult") -> list[str]:
-    from stg.sweeps.results_page import cell_of, fastest_first, heading_of, shown_columns
+    from stg.sweeps.results_page import cell_of, fastest_first, heading_of, place_of, shown_columns
 
     kinds = Counter("too large for memory" if row["fits"] is False else row["status"] for row in result.rows)
     tally = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
@@ -58,6 +69,5 @@ def _lines(result: "stg.SweepResult") -> list[str]:
         lines += ["", "The fastest that fit:", *table(cells, right=numbers), ""]
     for status in ("invalid", "failed"):
         if row := next((row for row in result.rows if row["status"] == status), None):
-            where = ", ".join(f"{key} {row[key]}" for key in result.keys)
-            lines.append(f"First {status} point ({where}): {row['reason'][:300]}")
+            lines.append(f"First {status} point ({place_of(result.keys, row)}): {row['reason'][:300]}")
     return [*lines, f"Wrote {result.output}/results.csv, results.json and results.html"]

@@ -36,6 +36,15 @@ def fault(source: object, message: str) -> InputError:
     return InputError(f"{place}: {message}" if place else message)
 
 
+def text_encodings(head: bytes) -> list[str]:
+    """Those that a file which opens so may be in, the likeliest first."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ["utf-16"]
+    if b"\0" in head[:2]:
+        return ["utf-16-be" if head[0] == 0 else "utf-16-le"]
+    return ["utf-8-sig", "cp1252"]
+
+
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -44,13 +53,7 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB for a settings file")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encodings = ["utf-16"]
-    elif b"\0" in raw[:2]:
-        encodings = ["utf-16-be" if raw[0] == 0 else "utf-16-le"]
-    else:
-        encodings = ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
+    for encoding in text_encodings(raw):
         try:
             text = raw.decode(encoding)
         except UnicodeDecodeError:

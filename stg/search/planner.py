@@ -79,15 +79,16 @@ class Search:
             bound_ns, _, layout, item = heappop(self.queue)
             if not isinstance(item, Prediction):
                 self.advance(bound_ns, layout, item)
-            elif item.even_time.total_ns >= found[layout].even_time.total_ns:  # the first choice must not hang on `top`
+            # The first choice must not hang on `top`, and an option that changes nothing makes no new plan.
+            elif item.even_ns >= found[layout].even_ns and _figures(item) not in map(_figures, ranked):
                 ranked.append(item)
-        return sorted(ranked, key=lambda prediction: prediction.even_time.total_ns)
+        return sorted(ranked, key=lambda prediction: prediction.even_ns)
 
     def advance(self, bound_ns: float, layout: Setup, branch: Branch) -> None:
         result = next(branch, None)
         if isinstance(result, Prediction):
-            self.best_ns[layout] = min(self.best_ns[layout], result.even_time.total_ns)
-            self.add(result.even_time.total_ns, layout, result)
+            self.best_ns[layout] = min(self.best_ns[layout], result.even_ns)
+            self.add(result.even_ns, layout, result)
         elif result is not None:
             self.add(max(bound_ns, result), layout, branch)
 
@@ -173,6 +174,10 @@ class Search:
                 yield max(passes_ns, first_rank_ns + exposed_ns)
         if ranks_fit(setup, blocks, range(setup.strategy.pp)) and (prediction := Prediction(setup, blocks)).fits:
             yield prediction
+
+
+def _figures(prediction: Prediction) -> tuple[int, int]:
+    return prediction.even_ns, prediction.memory.peak_bytes
 
 
 def _while_rising(bound_ns: Callable[[], float]) -> Iterator[float]:

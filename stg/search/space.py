@@ -21,7 +21,7 @@ class Space:
     """A layout is a choice of tp, cp, pp and ep. Each is kept as the setup of one legal plan that has it."""
 
     def __init__(self, request: Request) -> None:
-        self.request = request
+        self.request = request if "micro_batch" in request.stated else request.but(micro_batch=None)
         self._pipelines: dict[tuple[int, int], list[Pipeline]] = {}
         self._errors: list[InputError] = []
         self.layouts = [layout for strategy in self._degrees() if (layout := self._layout(strategy))]
@@ -52,7 +52,8 @@ class Space:
         if job.track_memory:
             return (1, 0)
         # A framework that is built on FSDP has just its two forms. With one replica, 0, 1 and 2 shard nothing.
-        return (3, 2) if job.zero >= 2 else (1, 3) if strategy.dp * strategy.cp == 1 else (1, 0, 2, 3)
+        others = (2, 3) if job.zero >= 2 else (3,) if strategy.dp * strategy.cp == 1 else (0, 1, 2, 3)
+        return tuple(dict.fromkeys((job.zero, *others)))
 
     def pipelines(self, strategy: Strategy) -> list[Pipeline]:
         key = (strategy.pp, self.request.global_batch // (strategy.dp * strategy.micro_batch))

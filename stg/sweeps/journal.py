@@ -53,3 +53,15 @@ def open_journal(folder: Path) -> Iterator[Journal]:
             yield Journal(file)
     except OSError as error:
         raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+
+
+def set_results_aside(folder: Path) -> None:
+    """So that a sweep that is stopped does not leave an earlier one's results under its own name."""
+    for name in RESULT_FILES:
+        with suppress(FileNotFoundError):
+            (folder / name).replace(folder / f"earlier-{name}")
+
+
+def drop_earlier_results(folder: Path) -> None:
+    for name in RESULT_FILES:
+        (folder / f"earlier-{name}").unlink(missing_ok=True)

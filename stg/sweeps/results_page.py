@@ -1,7 +1,8 @@
 """`results.html`."""
 
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ from stg.units import counted, memory_text, time_text
 
 MAX_ROWS = 5000
 MAX_LINES = 8
+WARNING_SEPARATOR = " | "
 Row = Mapping[str, Any]
 
-_PLAN = ("tp", "cp", "dp", "pp", "vpp", "ep", "zero", "micro_batch", "recompute", "schedule")
+_PLAN = ("global_batch", "seq_len", "tp", "cp", "dp", "pp", "vpp", "ep", "zero", "micro_batch", "recompute", "schedule")
 _FORMATS: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_time_s": ("step", lambda seconds: time_text(seconds * 1e9)),
     "simulated_time_s": ("simulated", lambda seconds: time_text(seconds * 1e9)),
@@ -60,6 +62,25 @@ def cell_of(row: Row, column: str) -> Cell:
     return Cell(_FORMATS[column][1](value) if column in _FORMATS else str(value), value)
 
 
+def common_warnings(keys: Sequence[str], rows: Sequence[Row]) -> list[str]:
+    """One example of each kind, whatever its figures. That a plan does not fit is shown elsewhere."""
+    kinds: dict[str, list[tuple[Row, str]]] = defaultdict(list)
+    for row in rows:
+        for warning in row["warnings"].split(WARNING_SEPARATOR) if row["warnings"] else ():
+            kinds[re.sub(r"[\d.,]+( [KMGT]?i?B)?", "", warning)].append((row, warning))
+    firsts = ((len(own), *own[0]) for kind, own in kinds.items() if not kind.startswith("this plan needs"))
+    lines = [f"{counted(count, 'point')}, such as {place_of(keys, row)}: {text}" for count, row, text in firsts]
+    if len({row["global_batch"] * row["seq_len"] for row in rows if row["status"] == "ok"}) > 1:
+        lines.append(
+            "the points do not all have the same tokens in a step, so compare their throughput, not their times"
+        )
+    return lines
+
+
+def place_of(keys: Sequence[str], row: Row) -> str:
+    return ", ".join(f"{key} {row[key]}" for key in keys) or "the only one"
+
+
 def results_page(title: str, description: str, keys: Sequence[str], rows: Sequence[Row]) -> Page:
     ranked, statuses = fastest_first(rows), Counter(row["status"] for row in rows)
     done = [row for row in ranked if row["status"] == "ok"]
@@ -70,6 +91,8 @@ def results_page(title: str, description: str, keys: Sequence[str], rows: Sequen
         where = ", ".join(f"{key} {fitting[0][key]}" for key in keys)
         highlights.insert(0, (time_text(time_of(fitting[0]) * 1e9), f"fastest that fits{': ' * bool(where)}{where}"))
     page = Page(title, description, highlights)
+    if warnings := common_warnings(keys, rows):
+        page.sections.append(Section("Warnings", bullets=warnings))
     if done:
         text = "On the Pareto front, no other point that fits is both faster and lighter."
         page.sections.append(Section("Time against memory", [text], [_memory_figure(keys, done)]))
@@ -77,7 +100,7 @@ def results_page(title: str, description: str, keys: Sequence[str], rows: Sequen
         text = "Lines join the fastest points that fit."
         figures = [_key_figure(key, varied, done) for key in varied]
         page.sections.extend([Section("Each key against time", [text], figures)] * bool(figures))
-    columns = [*shown_columns(keys, rows), "fits", "status", "reason"]
+    columns = [*shown_columns(keys, rows), "fits", "status", "reason", "warnings"]
     table = Table([*map(heading_of, columns)], [[cell_of(row, name) for name in columns] for row in ranked[:MAX_ROWS]])
     cut = f" Tables and dots show the fastest {MAX_ROWS:,}; results.csv has all." * (len(rows) > MAX_ROWS)
     page.sections.append(Section(counted(len(rows), "point"), [f"Click a heading to sort.{cut}"], table=table))

@@ -1,7 +1,7 @@
 """A sweep file, and the points that it stands for."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -13,7 +13,9 @@ from stg.errors import InputError, unknown
 from stg.inputs.checked import SchemaVersion, convert, parse_flag, plain_key
 from stg.inputs.documents import Text, fault, read_document
 from stg.inputs.numbers import parse_number
+from stg.inputs.presets import with_changes
 from stg.synth.job import Job
+from stg.synth.request import Sources
 
 MAX_POINTS = 100_000
 Action = Literal["estimate", "generate", "simulate", "astra-sim"]
@@ -49,7 +51,7 @@ class Points:
     sweep: Sweep
     columns: dict[str, str]  # the keys that vary, each with its spelling in the file
     points: list[Point]
-    sizes: dict[str, Text]  # the keys that can only be sizes of a model
+    changes: dict[str, Text]  # the keys that are no option of a job
     warnings: list[str]
 
 
@@ -84,8 +86,8 @@ def read_sweep(path: Path) -> Points:
     for key, (name, _) in (entry for section in (grid, *extras) for entry in section.items()):
         columns.setdefault(key, str(name))
     named = {key: name for section in (base, grid, *extras) for key, (name, _) in section.items()}
-    sizes = {key: name for key, name in named.items() if key not in _OPTIONS and "." not in key}
-    return Points(sweep, columns, list(unique.values()), sizes, warnings)
+    changes = {key: name for key, name in named.items() if key not in _OPTIONS}
+    return Points(sweep, columns, list(unique.values()), changes, warnings)
 
 
 def options_of(point: Point) -> dict[str, Any]:
@@ -93,11 +95,25 @@ def options_of(point: Point) -> dict[str, Any]:
     return {key: value for key, value in point.items() if key in _OPTIONS and value is not None} | {"set": changes}
 
 
-def check_sizes(points: Points, known: set[str]) -> None:
-    """A key that is no option, and no size of any of the sweep's models, is a misspelling."""
-    for key, name in points.sizes.items():
-        if known and key not in map(plain_key, known):
-            raise fault(name, unknown("option or size", name, sorted(_OPTIONS | known)))
+def check_keys(points: Points, sources: Collection[Sources]) -> None:
+    """A key that none of the sweep's models, topologies or frameworks has is a misspelling."""
+    sizes = {size for one in sources for size in one.spec.sizes}
+    for key, name in points.changes.items():
+        section, _, rest = key.partition(".")
+        if not rest and key not in map(plain_key, sizes):
+            raise fault(name, unknown("option or size", name, sorted(_OPTIONS | sizes)))
+        files = {id(getattr(one, section)): getattr(one, section) for one in sources} if rest else {}
+        errors = [_unknown_key(file, Text(rest, name.place), section) for file in files.values()]
+        if errors and None not in errors:
+            raise InputError(errors[0])
+
+
+def _unknown_key(file: Struct, key: Text, section: str) -> str | None:
+    try:
+        with_changes(file, {key: 1}, section)
+    except InputError as error:
+        return str(error) if " unknown " in str(error) else None
+    return None
 
 
 def _entries(section: Mapping[str, Any]) -> dict[str, tuple[Text, Any]]:
@@ -116,7 +132,11 @@ def _entries(section: Mapping[str, Any]) -> dict[str, tuple[Text, Any]]:
 
 def _flattened(section: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
     for name, value in section.items():
-        if plain_key(name) != "set":
+        if plain_key(name).partition(".")[0] in ("topology", "framework") and isinstance(value, dict):
+            yield from _flattened(
+                {Text(f"{name}.{key}", getattr(key, "place", "")): item for key, item in value.items()}
+            )
+        elif plain_key(name) != "set":
             yield name, value
         elif isinstance(value, dict):
             yield from value.items()
@@ -154,7 +174,10 @@ def _plain_value(value: Any) -> Any:
 
 
 def _meaning(value: Any) -> object:
-    """Equal for two ways to write one value. Letter case tells paths apart, and nothing else."""
+    """Equal for two ways to write one value. Letter case tells paths and units apart, and nothing else."""
     if isinstance(value, str) and (flag := parse_flag(value)) is not None:
         return flag
+    for unit in ("GB/s", "GiB", "us", "TFLOP/s", "share"):
+        if (number := parse_number(value, unit)) is not None:
+            return str(number)
     return plain_key(value) if isinstance(value, str) and "/" not in value else repr(value)

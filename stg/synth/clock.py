@@ -126,6 +126,7 @@ class _Step:
         update = Update(setup, self.holdings[rank], clock, ())
         update.zero_gradients()
         clock.now_ns = clock.zeroing_ns = clock.pending.pop()[1] if clock.pending else 0
+        data_parallel.gather_first()
         yield from self.passes(rank, clock, data_parallel)
         data_parallel.reduce_the_rest()
         clock.wait_for(list(clock.lanes.values()))

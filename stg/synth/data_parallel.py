@@ -64,6 +64,11 @@ class DataParallel:
         ends = [n for n, layer in enumerate(layers[:-1], 1) if layer.name in self.completed_by]
         return list(pairwise([0, *ends, len(layers)]))
 
+    def gather_first(self) -> None:
+        """A later stage gathers its first weights while it waits for its first microbatch."""
+        if self.setup.gathers_ahead and self.setup.strategy.pp > 1:
+            self.gather_layer(Pass(min(self.holdings.buckets), 0, "forward"), self.layers[0])
+
     def before(self, scheduled: Pass, layers: Sequence[Layer], position: int) -> None:
         if self.gathers_in(scheduled):
             self.program.wait_for(self.gather_layer(scheduled, layers[position]))

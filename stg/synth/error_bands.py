@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from stg.hardware.topology import Device
 from stg.synth.prediction import Prediction
 from stg.units import NARROW_DTYPES
 
@@ -22,11 +23,16 @@ def kind_of(has_experts: bool, dtype: str) -> str:
     return "MoE" if has_experts else f"dense {'low-precision' if dtype in NARROW_DTYPES else '16-bit'}"
 
 
+def peak_rates(device: Device) -> list[float | None]:
+    return [device.tflops.bf16, device.tflops.fp8, device.tflops.fp4, device.memory_bandwidth]
+
+
 def error_band(prediction: Prediction) -> Band:
     request, time = prediction.setup.request, prediction.even_time
-    model, device, bands = request.model, request.topology.device.name, json.loads(BANDS_FILE.read_text())
+    model, device, bands = request.model, request.topology.device, json.loads(BANDS_FILE.read_text())
     for unchecked, subject in (
-        (device not in bands["devices"], f"the {device}"),
+        (device.name not in bands["devices"], f"the {device.name}"),
+        (peak_rates(device) != bands["devices"].get(device.name), "a device with these rates"),
         (not any(op.kind == "attention" for op in model.ops), "a model without attention"),
         (request.job.dtype == "fp32", "fp32"),
         (prediction.kernel_ns["launch_gaps"] > MAX_LAUNCH_GAPS * time.total_ns, "a job that waits for its host"),

@@ -7,7 +7,7 @@ from itertools import chain
 
 from stg.sim.engine import run_trace
 from stg.sim.stream_rules import StreamRules
-from stg.synth.clock import time_step
+from stg.synth.clock import RankClock, time_passes, time_step
 from stg.synth.holdings import Holdings, holdings_of
 from stg.synth.memory import Memory, memory_of
 from stg.synth.pass_timing import KERNEL_TIMES
@@ -29,7 +29,7 @@ class StepTime:
     compute_ns: int
     tensor_parallel_ns: int  # collectives inside the layers that no kernel hides
     pipeline_ns: int  # the bubble, and messages in flight
-    data_parallel_ns: int  # after the last backward pass: reductions and gathers
+    data_parallel_ns: int  # reductions and gathers that the passes do not hide
     optimizer_ns: int
     stragglers_ns: int = 0  # what slow ranks, jitter and skewed routing add to all of the above
 
@@ -104,18 +104,30 @@ class Prediction:
         return self._timed[0]
 
     @cached_property
+    def even_ns(self) -> int:
+        """The total of `even_time`, which takes less work than its parts."""
+        return max(clock.now_ns for clock in self._clocks)
+
+    @cached_property
+    def _clocks(self) -> list[RankClock]:
+        return time_step(self.setup, self.blocks, self.holdings)
+
+    @cached_property
     def _timed(self) -> tuple[StepTime, int]:
         """With the busiest pipeline rank."""
         setup = self.setup
-        clocks = time_step(setup, self.blocks, self.holdings)
+        clocks = self._clocks
         rank, busiest = max(enumerate(clocks), key=lambda entry: entry[1].busy_ns)
         compute_ns = sum(self._kernel_ns(rank).values())
         passes_end_ns = max(clock.last_pass_end_ns for clock in clocks)
-        tail_ns = max(clock.now_ns for clock in clocks) - passes_end_ns
+        tail_ns = self.even_ns - passes_end_ns
         updating_ns = min(busiest.updating_ns, tail_ns)  # an early stage's update can run while the pipeline drains
         gaps_ns = passes_end_ns - busiest.busy_ns - busiest.zeroing_ns
-        # With no pipeline, the only gaps between layers are waits for gathered weights.
+        # The gaps that the passes alone would not have are waits for gathered weights.
         gathering_ns = gaps_ns if setup.strategy.pp == 1 else 0
+        if setup.strategy.pp > 1 and setup.gathers_ahead and setup.strategy.dp * setup.strategy.cp > 1:
+            alone_ns = max(clock.now_ns for clock in time_passes(setup, self.blocks, setup.microbatches))
+            gathering_ns = min(max(gaps_ns - (alone_ns - busiest.busy_ns), 0), gaps_ns)
         return StepTime(
             compute_ns,
             busiest.busy_ns - compute_ns,

@@ -97,7 +97,7 @@ def read_request(options: Mapping[str, Any], config: Path | None = None, sources
     files = {"model": embedded.spec, "topology": embedded.topology, "framework": embedded.framework} if embedded else {}
     sources = sources or SourceFiles().of(chosen, {key: file for key, file in files.items() if key not in given})
     spec = sources.spec
-    chosen = _merged(_plain(spec.job), chosen)
+    stated, chosen = frozenset(chosen), _merged(_plain(spec.job), chosen)
     if "gpus" not in chosen:
         raise InputError("give --gpus, the number of GPUs")
     job = convert(_merged(_plain(sources.framework.job), chosen), Job)
@@ -121,11 +121,12 @@ def read_request(options: Mapping[str, Any], config: Path | None = None, sources
     framework = with_changes(sources.framework, changes["framework"], "framework")
     # Names, not paths: a manifest must not depend on the machine that wrote it.
     changed = {str(key): _set_value(value) for key, value in sorted(job.set.items())}
+    stated |= {"micro_batch"} if job.micro_batch else set()
     if spec.batch_per_gpu and job.micro_batch is None:
         job = replace(job, micro_batch=max(job.global_batch // job.gpus, 1) if job.global_batch else spec.batch_per_gpu)
     job = replace(job, stragglers=checked_stragglers(job.stragglers, job.gpus))
     job = replace(job, model=spec.name, topology=topology.name, framework=framework.name, set=changed)
-    return Request(job, sources, model, topology, framework, frozenset(chosen))
+    return Request(job, sources, model, topology, framework, stated)
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,7 @@ class _RankStep:
     def template(self) -> Template:
         setup = self.setup
         self.update.zero_gradients()
+        self.data_parallel.gather_first()
         for turn in setup.turns(self.rank, setup.microbatches):
             for scheduled in turn:
                 self.message(Kind.RECV, scheduled)

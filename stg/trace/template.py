@@ -119,8 +119,8 @@ class Template:
         works = (replace(work, **changes[n]) if n in changes else work for n, work in enumerate(self.works))
         return replace(self, works=tuple(works))
 
-    def expanded(self, chains: Mapping[int, Sequence[tuple[Work, int]]]) -> "Template":
-        """Replace every node of some works by a chain of (work, duration in ns)."""
+    def expanded(self, chains: Mapping[int, Sequence[tuple[Work, int]]], scaled: bool = False) -> "Template":
+        """Replace every node of some works by a chain of (work, duration in ns), which may be `scaled` to its own."""
         if not chains:
             return self
         links = [_with_tensors(chains[n], w) if n in chains else [(w, -1)] for n, w in enumerate(self.works)]
@@ -129,6 +129,9 @@ class Template:
         work = runs((np.cumsum(lengths) - lengths)[self.work], counts)
         origin = np.repeat(np.arange(len(self)), counts)
         durations = ints([duration for chain in links for _, duration in chain])[work]
+        if scaled:
+            totals = ints([sum(duration for _, duration in chain) for chain in links])[self.work][origin]
+            durations = np.where(durations < 0, -1, ints(durations / totals * self.duration_ns[origin]))
         last = np.cumsum(counts) - 1
         followers = np.flatnonzero(np.diff(origin) == 0) + 1
         return Template(

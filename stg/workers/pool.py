@@ -1,5 +1,6 @@
 """Tasks spread over this machine's cores, or over a Dask cluster."""
 
+import logging
 import os
 import threading
 from collections.abc import Generator, Iterator, Sequence
@@ -89,6 +90,8 @@ def _on_dask(tasks: Sequence[Task], timeout_s: float | None, address: str) -> Re
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
     with client:
+        if not client.nthreads():
+            logging.getLogger("stg").warning("The Dask scheduler at %s has no workers yet. Waiting for them.", address)
         wrapped = [[task] for task in tasks]
         futures = client.map(_in_dask_worker, wrapped, timeout_s=timeout_s, digest=code_digest(), pure=False)
         numbers = {future.key: number for number, future in enumerate(futures)}
@@ -100,6 +103,9 @@ def _on_dask(tasks: Sequence[Task], timeout_s: float | None, address: str) -> Re
             except InputError:
                 raise
             except Exception as error:  # a lost scheduler, or whatever a worker's environment raises
-                raise InputError(f"the Dask cluster at {address} stopped the work: {error!r}") from None
+                raise InputError(
+                    f"the Dask cluster at {address} was lost, or refused the work ({error!r}). "
+                    "A sweep resumes if you run it again."
+                ) from None
             yield numbers[future.key], result
             future.release()

@@ -1,0 +1,90 @@
+"""`stg.capture` and `stg.record`."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from stg.api import PathName
+from stg.api.importing import Imported, ImportOptions, write_import
+from stg.bundle.folder import check_target
+from stg.captures.attribution import call_of
+from stg.captures.recording import Recording
+from stg.captures.widening import tiling
+from stg.errors import InputError
+from stg.inputs.checked import convert
+
+
+def capture(
+    target: str, *, output: PathName, gpus: int | str = 1, topology: PathName = "nvl72", every_rank: bool = False
+) -> Imported:
+    """Run `FILE.py:FUNCTION` on fake tensors, and write the bundle of its training step. This runs that file's code."""
+    world_size = convert({"gpus": gpus}, ImportOptions).gpus or 1
+    file, colon, name = str(target).rpartition(":")
+    if not (colon and file and name.isidentifier()):
+        raise InputError(f"give the model as FILE.py:FUNCTION, not {str(target)!r}")
+    if not os.path.isfile(file):
+        raise InputError(f"there is no file {file}")
+    check_target(Path(output), 0, 0)
+    _need_torch("stg capture")
+    from stg.fake.step import record_step
+
+    first = record_step(Path(file), name, 0, world_size)
+    mirrored = not every_rank and _stands_for_all(first, world_size)
+    others = (record_step(Path(file), name, rank, world_size) for rank in range(1, 1 if mirrored else world_size))
+    return write_import(chain([first], others), Path(output), topology, ImportOptions(), mirrored=mirrored)
+
+
+def _stands_for_all(first: Recording, world_size: int) -> bool:
+    calls = [call_of(first, op) for op in first.ops if op.name.startswith("c10d::")]
+    one_sided = any(call.operation in ("send", "recv") or len(set(call.splits_bytes)) > 1 for call in calls)
+    return not one_sided and all(
+        tiling(members, world_size) is not None for members in {c.members or () for c in calls}
+    )
+
+
+def _need_torch(what: str) -> None:
+    if find_spec("torch") is None:
+        raise InputError(f"{what} needs PyTorch, which is stg's `torch` extra")
+
+
+@contextmanager
+def record(folder: PathName) -> Iterator[Any]:
+    """Record the block as this rank's host and Kineto traces, ready for `stg import`. It gives PyTorch's profiler."""
+    _need_torch("stg.record")
+    import torch
+    from torch import profiler
+
+    grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank, folder = torch.distributed.get_rank() if grouped else 0, Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    finals = [folder / f"{kind}.{rank}.json" for kind in ("host", "kineto")]
+    host, kineto = partials = [folder / f".{path.name}" for path in finals]
+    observer = profiler.ExecutionTraceObserver()
+    observer.register_callback(str(host))
+    activities = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * torch.cuda.is_available()]
+    settings = torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=torch.cuda.is_available())
+
+    def drain() -> None:
+        """Kernels that are still queued when the window opens or closes would be cut."""
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+
+    try:
+        drain()
+        with profiler.profile(
+            activities=activities, record_shapes=True, execution_trace_observer=observer, experimental_config=settings
+        ) as running:
+            yield running
+            drain()
+        observer.unregister_callback()  # which completes the host trace's JSON
+        running.export_chrome_trace(str(kineto))
+        for partial, final in zip(partials, finals, strict=True):
+            partial.replace(final)
+    finally:
+        observer.unregister_callback()
+        for partial in partials:
+            partial.unlink(missing_ok=True)

@@ -1,0 +1,175 @@
+"""`stg.import_captures`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from stg.api import PathName
+from stg.bundle.folder import check_target
+from stg.bundle.imported import MAX_RANKS, Import, topology_for
+from stg.captures.gathering import recordings
+from stg.captures.recording import Recording
+from stg.errors import InputError, listing
+from stg.inputs.checked import convert
+from stg.inputs.rank_ranges import ranks_text
+from stg.trace.trace import Progress
+from stg.units import counted, time_text
+
+FAITHFUL_REPLAY = 0.05
+
+
+@dataclass(frozen=True)
+class Imported:
+    output: Path
+    ranks: int
+    kernel_count: int  # in the whole bundle, with copies and memsets left out
+    captured_ranks: tuple[int, ...]
+    nodes: int
+    bytes: int
+    topology: str
+    replay_only: bool  # whether the settings replay the durations of collectives, rather than model a network
+    span_ns: int | None  # of the longest rank, from its first work to its last; None where the capture has no times
+    replay_ns: int | None  # the same, replayed
+    launched_share: float | None  # of the GPU's activities, those whose launch was recorded
+    linked_share: float | None  # of the host trace's ops, those found in the Kineto trace
+    notes: tuple[str, ...]  # what was linked, inferred or unknown
+    warnings: tuple[str, ...]
+
+
+class ImportOptions(Struct):
+    step: Annotated[int, Meta(ge=0, le=2**40)] | None = None
+    gpus: Annotated[int, Meta(ge=1, le=MAX_RANKS)] | None = None
+
+
+def import_captures(
+    *paths: PathName,
+    output: PathName,
+    step: int | str | None = None,
+    gpus: int | str | None = None,
+    independent: bool = False,
+    topology: PathName | None = None,
+    replay_only: bool = False,
+    progress: Progress | None = None,
+) -> Imported:
+    """Turn Kineto traces, PyTorch host traces or Nsight Systems reports into a bundle."""
+    options = convert({"step": step, "gpus": gpus}, ImportOptions)
+    if not paths:
+        raise InputError("give the files of a capture, or their folder")
+    if independent and not gpus:
+        raise InputError("--independent needs --gpus N")
+    found = recordings([Path(path) for path in paths], options.step, progress)
+    return write_import(found, Path(output), topology, options, independent, replay_only)
+
+
+def write_import(
+    found: Iterable[Recording],
+    output: Path,
+    topology: PathName | None,
+    options: ImportOptions,
+    independent: bool = False,
+    replay_only: bool = False,
+    mirrored: bool = False,
+) -> Imported:
+    check_target(output, 0, 0)
+    result = Import(
+        found, None if topology is None else str(topology), options.gpus, independent, replay_only, mirrored
+    )
+    counts, captured, cluster = result.counts, result.captured, result.cluster
+    notes, warnings = tuple(_notes(result)), tuple(_warnings(result, named=topology is not None))
+    facts = {"topology": result.topology.name, "step": options.step, "gpus": options.gpus, "notes": notes}
+    nodes, size_bytes = result.write(output, facts | {"warnings": warnings})
+    kernels = 0
+    for one in captured:
+        talks = {part.talk.node for part in result.matched.parts[one.rank]} - {
+            p.talk.node for p in result.parts[one.rank]
+        }
+        kernels += (one.counts["kernels"] - len(talks) * (one.source != "cpu")) * len(cluster.copies[one.rank])
+    return Imported(
+        output=output,
+        ranks=cluster.ranks,
+        kernel_count=kernels,
+        captured_ranks=tuple(sorted(one.rank for one in captured)),
+        nodes=nodes,
+        bytes=size_bytes,
+        topology=result.topology.name,
+        replay_only=result.replay_only,
+        span_ns=max(one.span_ns for one in captured) or None,
+        replay_ns=max(one.replay_ns for one in captured) or None,
+        launched_share=counts["launched"] / counts["activities"] if counts["activities"] else None,
+        linked_share=counts["linked ops"] / counts["host ops"] if counts["host ops"] else None,
+        notes=notes,
+        warnings=warnings,
+    )
+
+
+def _notes(result: Import) -> Iterator[str]:
+    counts, sources = result.counts, {one.source for one in result.captured}
+    if counts["host ops"]:
+        ways = listing(dict.fromkeys(one.linked_by for one in result.captured if one.linked_by), "and") or "no means"
+        share = counts["linked ops"] / counts["host ops"]
+        yield f"{share:.1%} of the host trace's {counts['host ops']:,} ops are linked to the Kineto trace, by {ways}"
+    if counts["activities"]:
+        share = counts["launched"] / counts["activities"]
+        yield f"{share:.1%} of the GPU's {counts['activities']:,} activities are linked to their launch"
+        yield (
+            f"waits between streams: {counts['recorded waits']:,} recorded, {counts['inferred waits']:,} inferred; "
+            f"the host waits for the GPU {counted(counts['syncs'], 'time')}"
+        )
+    if "cpu" in sources:
+        yield f"with no GPU work, the nodes are the CPU's ops; {counts['inferred waits']:,} waits are inferred"
+    if sources & {"host", "model"}:
+        yield f"nothing was measured: times are the cost model's for the {result.topology.device.name}"
+    stand_in = "" if result.replay_only else ", so they are broadcasts that replay their duration"
+    for key, text in (
+        ("unknown calls", f"have an unknown type, size or peer{stand_in}"),
+        ("replayed calls", f"are reduces, gathers or scatters, which ASTRA-sim cannot time{stand_in}"),
+        ("assumed groups", "name no group, and are taken to be among all ranks"),
+        ("guessed groups", "give only their group's size, so its members are inferred"),
+        (
+            "uneven calls",
+            "differ in size between ranks" + ", so they are sends and receives" * (not result.replay_only),
+        ),
+        ("evened calls", "differ in size between ranks, and are widened at the largest size"),
+    ):
+        if counts[key]:
+            yield f"{counts[key]:,} of the {counts['calls'] + counts['trimmed']:,} communication calls {text}"
+    if result.cluster.mirrored and result.cluster.ranks > 1:
+        yield "rank 0 was traced, and every rank is taken to run the same ops in its own groups; see --every-rank"
+    if result.cluster.replicated:
+        how = "with the groups that reduce gradients widened" if result.cluster.widened else "as independent copies"
+        yield f"{counted(len(result.captured), 'captured rank')} replicated to {result.cluster.ranks:,}, {how}"
+
+
+def _warnings(result: Import, named: bool) -> Iterator[str]:
+    yield from result.warnings
+    counts, first = result.counts, result.captured[0]
+    if counts["trimmed"]:
+        yield f"{counted(counts['trimmed'], 'communication call')} that not all members' windows hold are trimmed"
+    if result.matched.disagreement:
+        yield f"{result.matched.disagreement} So the settings replay each collective's duration, whatever the network."
+    elif result.absent:
+        yield (
+            f"rank {ranks_text(result.absent, 4)} of this run is not in the capture, so the settings replay each "
+            "collective's duration, whatever the network. Give all ranks, or --gpus N for a data-parallel run."
+        )
+    elif result.all_unknown:
+        yield "the capture has no message sizes, so collectives replay their duration, whatever the network"
+    if (
+        not named
+        and not topology_for(first.device)
+        and (counts["calls"] or not first.span_ns)
+        and not (result.replay_only and first.span_ns)
+    ):
+        device = first.device or "unnamed device"
+        yield f"no preset matches the {device}, so {result.topology.name} stands in. See --topology."
+    worst = max(result.captured, key=lambda one: abs(one.replay_ns - one.span_ns) / max(one.span_ns, 1))
+    if abs(worst.replay_ns - worst.span_ns) > FAITHFUL_REPLAY * worst.span_ns:
+        yield (
+            f"rank {worst.rank} took {time_text(worst.span_ns)}, and replays in {time_text(worst.replay_ns)}: it ran "
+            "several kernels, or several collectives, at once, and ASTRA-sim has one slot for each"
+        )
+    if result.cluster.ranks == 1:
+        yield "ASTRA-sim cannot run a network of one device, so the bundle has an idle second rank"

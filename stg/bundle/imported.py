@@ -1,0 +1,217 @@
+"""The bundle of a capture. Ranks are read one at a time and wait on disk, so memory does not grow with them."""
+
+import json
+import pickle
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from stg.astra import settings
+from stg.astra.export import export, export_cohort, needs_relays
+from stg.astra.rules import SlotRules
+from stg.bundle.contents import write_file
+from stg.bundle.folder import GENERATOR, check_target, staged
+from stg.bundle.manifest import SCHEMA_VERSION
+from stg.captures.binding import Binder, is_simulated, number_groups, tally
+from stg.captures.gpu_graph import gpu_graph
+from stg.captures.graph import Graph, Talk
+from stg.captures.matching import Part, match
+from stg.captures.op_graph import cpu_graph, modelled_graph
+from stg.captures.ordering import agreed_order
+from stg.captures.recording import Recording
+from stg.captures.widening import as_captured, mirror, replicate
+from stg.collective import Collective
+from stg.errors import InputError
+from stg.hardware.network_cost import collective_ns, message_ns, span_of
+from stg.hardware.placement import Placement, lone_pair, place
+from stg.hardware.topology import Topology, load_topology
+from stg.sim.engine import run_trace
+from stg.trace.chakra_writer import encode_ranks
+from stg.trace.template import ints
+from stg.trace.trace import Cohort, GroupTable, Trace, make_cohorts
+from stg.version import __version__
+
+MAX_RANKS = 2**20
+DEFAULT_TOPOLOGY = "nvl72"
+_TOPOLOGIES = {"GB300": "gb300-nvl72", "GB200": "nvl72", "B200": "dgx-b200", "H200": "dgx-h200", "H100": "dgx-h100"}
+_TOPOLOGIES |= {"A100": "dgx-a100", "MI300X": "mi300x"}
+
+
+def topology_for(device: str) -> str | None:
+    return next((name for mark, name in _TOPOLOGIES.items() if re.search(rf"\b{mark}\b", device)), None)
+
+
+@dataclass(frozen=True)
+class CapturedRank:
+    rank: int
+    file: str
+    source: str
+    device: str
+    span_ns: int  # from its first work to its last; 0 where the capture has no times
+    replay_ns: int
+    counts: Counter[str]
+    linked_by: str
+
+
+class Import:
+    def __init__(
+        self,
+        recordings: Iterable[Recording],
+        topology: str | None,
+        gpus: int | None,
+        independent: bool,
+        replay_only: bool,
+        mirrored: bool,
+    ) -> None:
+        self._scratch = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
+        self._offsets: dict[int, int] = {}
+        self._named = load_topology(topology) if topology else None
+        self.captured: list[CapturedRank] = []
+        self.warnings: dict[str, None] = {}
+        talks: dict[int, list[Talk]] = {}
+        world_size = 1
+        for recording in recordings:
+            rank = recording.rank or 0
+            talks[rank] = self._read(recording, rank)
+            members = (call.members or [(call.group_size or 1) - 1] for talk in talks[rank] for call in talk.calls)
+            world_size = max(world_size, recording.world_size or 1, rank + 1, *(max(own) + 1 for own in members))
+            del recording
+        if world_size > MAX_RANKS:
+            raise InputError(f"the capture names a rank {world_size - 1:,}; the limit is {MAX_RANKS:,} ranks")
+        # A lone rank that ran a collective's kernel had a partner, whatever the capture leaves out.
+        alone = world_size == 1 and any(not call.members and not call.group_size for t in talks[0] for call in t.calls)
+        self.matched = match(talks, world_size + alone)
+        self.cluster = replicate(self.matched, gpus, independent) if gpus else as_captured(self.matched)
+        self.cluster = mirror(self.matched) if mirrored else self.cluster
+        self.parts = {rank: [part for part in own if part.meeting >= 0] for rank, own in self.matched.parts.items()}
+        parts = [part for own in self.parts.values() for part in own]
+        groups = {part.members for part in parts} - self.cluster.widened
+        self.absent = [] if mirrored else sorted({member for members in groups for member in members} - set(talks))
+        self.all_unknown = bool(parts) and not any(part.is_known for part in parts)
+        self.replay_only = replay_only or bool(self.absent or self.matched.disagreement)
+        self.replay_only |= self.all_unknown and not self.cluster.replicated
+        self.counts = sum((one.counts for one in self.captured), self.matched.counts + tally(parts, self.cluster))
+        self._table = GroupTable()
+        self._numbers = {rank: number_groups(self.parts[rank], self.cluster, self._table) for rank in sorted(talks)}
+        timed = {rank: list(filter(is_simulated, own)) for rank, own in self.parts.items()}
+        self._order = {} if self.replay_only else agreed_order(timed)
+
+    @cached_property
+    def topology(self) -> Topology:
+        device = self.captured[0].device if self.captured else ""
+        return self._named or load_topology(topology_for(device) or DEFAULT_TOPOLOGY)
+
+    def _read(self, recording: Recording, rank: int) -> list[Talk]:
+        if not recording.is_timed:
+            graph = modelled_graph(recording, self.topology.device)
+        else:
+            graph = gpu_graph(recording) if recording.activities else cpu_graph(recording)
+        if not len(graph.template):
+            raise InputError(f"{recording.path} holds no work: no kernel, copy, op or collective")
+        self._offsets[rank] = self._scratch.tell()
+        pickle.dump(graph.template, self._scratch)
+        counts = graph.counts + Counter({"host ops": recording.host_ops, "linked ops": recording.linked_ops})
+        source = "cpu" if recording.is_timed and not recording.activities else recording.source
+        facts = (recording.path.name, source, recording.device, graph.span_ns, _replay_ns(graph))
+        self.captured.append(CapturedRank(rank, *facts, counts, recording.linked_by))
+        self.warnings |= dict.fromkeys(recording.warnings)
+        return graph.talks
+
+    @cached_property
+    def placement(self) -> Placement:
+        """Cut evenly by the groups, where they are a grid."""
+        ranks, groups = self.cluster.ranks, [group.members for group in self._table.groups().values()]
+        if ranks == 1:
+            return lone_pair(self.topology)
+        strides = {(len(own), int(own[1] - own[0])) for own in groups if len(own) > 1}
+        bounds = {bound for size, stride in strides for bound in (stride, size * stride) if ranks % bound == 0}
+        return place(self.topology, ranks, bounds)
+
+    def _modelled_ns(self, part: Part) -> int:
+        widened = part.members in self.cluster.widened
+        placement = (
+            self.placement
+            if widened or self.cluster.ranks == self.matched.world_size
+            else place(self.topology, self.matched.world_size)
+        )
+        members = self.cluster.groups_of(part.members, ints([0]))[0][0] if widened else ints(part.members)
+        size_bytes = self.cluster.size_bytes(part)
+        if part.is_message or part.call.operation not in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
+            pair = members if part.peer is None else ints([part.rank, part.peer])
+            return message_ns(placement, span_of(placement, pair), size_bytes)
+        return collective_ns(
+            placement, span_of(placement, members), Collective[part.call.operation.upper()], size_bytes
+        )
+
+    def _cohorts(self) -> Iterator[Cohort]:
+        for one in self.captured:
+            self._scratch.seek(self._offsets[one.rank])
+            binder = Binder(self.cluster.copies[one.rank], self.cluster, self._numbers[one.rank], self.replay_only)
+            modelled_ns = self._modelled_ns if one.source in ("host", "model") else None
+            parts, order = self.matched.parts[one.rank], self._order.get(one.rank, [])
+            for cohort in binder.cohorts(pickle.load(self._scratch), parts, order, modelled_ns):
+                if not len(cohort.template):
+                    raise InputError(f"{one.file} holds no work, once collectives that other ranks lack are trimmed")
+                yield cohort
+
+    def _exported(self) -> Iterator[Trace]:
+        """In parts, unless messages need relays, which takes the whole trace."""
+        groups, tiered = self._table.groups(), not self.replay_only
+        sends = self.counts["uneven calls"] or any(part.is_message for own in self.parts.values() for part in own)
+        if self.cluster.ranks == 1 or (tiered and needs_relays(Trace((), groups), self.placement, bool(sends))):
+            whole = Trace(tuple(self._cohorts()), groups)
+            yield export(whole, self.topology, self.placement, tiered, None, "analytical", measured=True).trace
+            return
+        yield from (export_cohort(cohort, groups, self.placement, tiered) for cohort in self._cohorts())
+
+    def write(self, output: Path, facts: dict[str, Any]) -> tuple[int, int]:
+        """Returns the nodes and the bytes."""
+        nodes = size_bytes = 0
+        devices, last = max(self.cluster.ranks, 2), Trace((), {})
+        check_target(output, self._scratch.tell() // len(self.captured) * devices, devices)
+        with staged(output) as folder:
+            for last in self._exported():
+                nodes += last.nodes
+                for rank, content in encode_ranks(last):
+                    write_file(f"{folder}/workload.{rank}.et", content)
+                    size_bytes += len(content)
+            texts = {
+                "comm_groups.json": settings.groups_file(last),
+                "system.json": settings.system_file(self.topology.device, None, replay_only=self.replay_only),
+                "network.yml": settings.network_file(self.placement),
+                "remote_memory.json": settings.remote_memory_file(),
+                "run.sh": settings.run_script(devices, "analytical"),
+                "manifest.json": self._manifest(last, facts),
+            }
+            for name, text in texts.items():
+                write_file(f"{folder}/{name}", memoryview(text.encode()), executable=name.endswith(".sh"))
+        return nodes, size_bytes + sum(map(len, texts.values()))
+
+    def _manifest(self, trace: Trace, facts: dict[str, Any]) -> str:
+        head = {"schema_version": SCHEMA_VERSION, "generator": GENERATOR, "stg_version": __version__}
+        captured = [
+            {"rank": one.rank, "file": one.file, "device": one.device, "span_ns": one.span_ns}
+            | {"becomes": self.cluster.copies[one.rank].tolist()}
+            for one in self.captured
+        ]
+        groups = {
+            number: {"purposes": group.purposes, "size": len(group.members)} for number, group in trace.groups.items()
+        }
+        idle = [1] if self.cluster.ranks == 1 else []
+        return json.dumps(
+            head | {"import": facts, "captured": captured, "idle_ranks": idle, "groups": groups}, indent=1
+        )
+
+
+def _replay_ns(graph: Graph) -> int:
+    """Under ASTRA-sim's slots."""
+    if not graph.span_ns:
+        return 0
+    talks = [talk.node for talk in graph.talks]
+    template = graph.template.with_edges(talks[:-1], talks[1:])
+    return run_trace(Trace(tuple(make_cohorts(template, ints([0]), {}, {})), {}), SlotRules()).time_ns

@@ -1,0 +1,176 @@
+"""Recognising communication: by metadata first, then by the ops around a launch, and last by a kernel's name."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from stg.captures.dtypes import dtype_named, element_bytes
+from stg.captures.recording import Call, Op, Recording, Tensor, tensors_in
+
+RECORD = "record_param_comms"
+BACKENDS = ("nccl:", "gloo:", "rccl:", "xccl:", "ucc:", "mpi:")
+BARRIER_BYTES = 4
+# Buckets of gradients are flat and large, which activations are not.
+_BUCKET_ELEMENTS = 2**16
+_GRADIENT_CONTEXT = re.compile(r"AccumulateGrad|reducer|post_backward|grad_sync|reduce_grad", re.IGNORECASE)
+
+# The first that a name contains, once it is in lower case with no underscores.
+_OPERATIONS = {
+    "sendrecv": "unknown",
+    "allreduce": "all_reduce",
+    "crossdevicereduce": "all_reduce",
+    "reducescatter": "reduce_scatter",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    "broadcast": "broadcast",
+    "barrier": "barrier",
+    "send": "send",
+    "recv": "recv",
+    "scatter": "scatter",
+    "gather": "gather",
+    "reduce": "reduce",
+}
+_KERNEL = re.compile(
+    r"\b(nccl|rccl|msccl|nvshmem|userbuffers)|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_?device_?reduce"
+    r"|deep_ep::.*(dispatch|combine)",
+    re.IGNORECASE,
+)
+
+
+@lru_cache(maxsize=4096)
+def operation_named(name: str) -> str:
+    plain = name.lower().replace("_", "")
+    if "deepep::" in plain:
+        return "all_to_all"
+    return next((operation for word, operation in _OPERATIONS.items() if word in plain), "unknown")
+
+
+@lru_cache(maxsize=4096)
+def function_of(kernel: str) -> str:
+    """Without its template and call arguments, which name types that say nothing of what it does."""
+    return re.split(r"[<(]", kernel.replace("(anonymous namespace)", "").replace("<unnamed>", ""), maxsplit=1)[0]
+
+
+@lru_cache(maxsize=4096)
+def is_communication_kernel(name: str) -> bool:
+    return bool(_KERNEL.search(function_of(name)))
+
+
+def is_communication_op(name: str) -> bool:
+    return name == RECORD or name.startswith(("c10d::", *BACKENDS))
+
+
+def describe(recording: Recording, ops: Sequence[Op], metadata: Mapping[str, Any] | None, kernel: str = "") -> Call:
+    """`ops` are those of one call, such as `c10d::allreduce_`, `record_param_comms` and `nccl:all_reduce`."""
+    facts = {key: value for op in ops for key, value in op.arguments.metadata.items()} | dict(metadata or {})
+    record = _positional(next((op.arguments.inputs for op in ops if op.name == RECORD), []))
+    backend = next((op for op in ops if op.name.startswith(BACKENDS)), None)
+    entry = next((op for op in ops if op.name.startswith("c10d::")), None)
+    names = (facts.get("Collective name"), record.get("name"), backend and backend.name, entry and entry.name, kernel)
+    operation = next(
+        (known for name in names if name and (known := operation_named(str(name))) != "unknown"), "unknown"
+    )
+    tensors = _input_tensors(operation, backend, entry, ops)
+    width = element_bytes(dtype_named(str(facts.get("dtype", "")))) or element_bytes(
+        tensors[0].dtype if tensors else ""
+    )
+    elements = _whole(facts.get("In msg nelems"))
+    if operation == "recv":
+        elements = _whole(facts.get("Out msg nelems")) or elements
+    elements = sum(tensor.elements for tensor in tensors) if elements is None and tensors else elements
+    size_bytes = (
+        BARRIER_BYTES if operation == "barrier" else elements * width if elements is not None and width else None
+    )
+    name = str(facts.get("Process Group Name") or record.get("group_name") or "")
+    size = _whole(facts.get("Group size")) or record.get("size")
+    members = _members(facts, record, size) or recording.groups.get(name)
+    splits = _numbers(facts.get("In split size")) or record.get("splits") or []
+    flat = bool(tensors) and len(tensors[0].shape) == 1 and tensors[0].elements >= _BUCKET_ELEMENTS
+    context = any(_GRADIENT_CONTEXT.search(outer.name) for op in ops for outer in op.lineage())
+    is_message = operation in ("send", "recv")
+    return Call(
+        operation,
+        size_bytes,
+        members,
+        name,
+        record.get("handle"),
+        len(members) if members else size,
+        None if is_message else record.get("rank"),
+        _peer(operation, facts, record, backend, entry) if is_message else None,
+        None if is_message else _whole(facts.get("Seq")) or record.get("sequence"),
+        # Splits count rows, so they give each member's share.
+        tuple(size_bytes * split // sum(splits) for split in splits) if size_bytes and sum(splits) else (),
+        operation in ("all_reduce", "reduce_scatter") and (flat or context),
+    )
+
+
+def _input_tensors(operation: str, backend: Op | None, entry: Op | None, ops: Sequence[Op]) -> list[Tensor]:
+    """Where an op takes its results first, its input is second."""
+    if backend and (tensors := list(tensors_in(backend.arguments.inputs))):
+        return tensors
+    if entry:
+        place = operation in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter")
+        if tensors := list(tensors_in(entry.arguments.inputs[place : place + 1])):
+            return tensors
+    return next((tensors for op in ops if (tensors := list(tensors_in(op.arguments.inputs[:1])))), [])
+
+
+def _positional(inputs: list[Any]) -> dict[str, Any]:
+    """The inputs of `record_param_comms` vary in number, but keep their order around the collective's name."""
+    at = next((n for n, value in enumerate(inputs) if isinstance(value, str) and not value.startswith("<")), None)
+    if at is None or at < 3:
+        return {}
+    sequence, group, rank, name, splits, _, *rest = [*inputs[at - 3 :], None, None][: max(len(inputs) - at + 3, 6)]
+    numbers = [_whole(value) for value in rest]
+    return {
+        "name": name,
+        "sequence": _whole(sequence[0] if isinstance(sequence, list) and sequence else sequence),
+        "group_name": group[0] if isinstance(group, list) and group else "",
+        "handle": _whole(group),
+        "rank": _whole(rank),
+        "splits": _numbers(splits),
+        "size": numbers[-1] if numbers else None,
+        **dict(zip(("start", "stride"), numbers[:-1], strict=False)),
+    }
+
+
+def _members(facts: Mapping[str, Any], record: Mapping[str, Any], size: int | None) -> tuple[int, ...] | None:
+    """A long list of ranks is written with a gap, and then does not parse."""
+    if listed := _numbers(facts.get("Process Group Ranks")):
+        return tuple(listed)
+    start = _whole(facts.get("Global rank start", record.get("start")))
+    stride = _whole(facts.get("Global rank stride", record.get("stride")))
+    return (
+        tuple(range(start, start + size * stride, stride))
+        if start is not None and stride and size and size <= 2**20
+        else None
+    )
+
+
+def _peer(
+    operation: str, facts: Mapping[str, Any], record: Mapping[str, Any], backend: Op | None, entry: Op | None
+) -> int | None:
+    arrow = re.search(r"\d+ ?(?:->|<-) ?(\d+)", backend.name) if backend else None
+    stated = entry.arguments.inputs[2:3] if entry and "any_source" not in entry.name else []
+    found = (
+        facts.get("Dst Rank" if operation == "send" else "Src Rank"),
+        arrow and arrow[1],
+        *stated,
+        record.get("rank"),
+    )
+    return next((peer for value in found if (peer := _whole(value)) is not None), None)
+
+
+def _whole(value: Any) -> int | None:
+    text = str(value)
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 19 else None
+
+
+def _numbers(value: Any) -> list[int]:
+    with suppress(ValueError, RecursionError):
+        value = json.loads(value) if isinstance(value, str) else value
+    numbers = [_whole(item) for item in value] if isinstance(value, list) else []
+    return [] if None in numbers else [number or 0 for number in numbers]

@@ -1,0 +1,155 @@
+"""Finding captures, telling their kinds from their content, and reading them as people save them."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Literal, NamedTuple, TypeVar
+
+import msgspec
+
+from stg.errors import InputError
+from stg.inputs.documents import text_encodings
+from stg.trace.rank_files import is_gzipped
+
+MAX_CAPTURE_BYTES = 4 << 30
+_KEPT_BEFORE_COUNTING = 256 << 20
+_HEAD_BYTES = 1 << 20
+_RECORD_AGAIN = "Record it again, and let the profiler stop and finish writing before the process ends."
+
+FileKind = Literal["kineto", "host", "sqlite", "nsys-rep"]
+T = TypeVar("T")
+
+
+class CaptureFile(NamedTuple):
+    path: Path
+    kind: FileKind
+    process: int | None = None  # of a host trace
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+    try:
+        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
+            yield file
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise InputError(
+            f"{path} is cut off or damaged: its gzip stream breaks within its {path.stat().st_size:,} bytes. "
+            f"Copy it again, if the original is whole. Otherwise: {_RECORD_AGAIN}"
+        ) from None
+    except OSError as cause:
+        raise InputError(f"cannot read {path}: {cause.strerror}") from None
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    size = 0
+    with opened(path) as file:
+        while chunk := file.read(1 << 22):
+            if (size := size + len(chunk)) > MAX_CAPTURE_BYTES:
+                raise InputError(
+                    f"{path} unpacks to over the limit of {MAX_CAPTURE_BYTES >> 30} GiB. Record fewer steps."
+                )
+            yield chunk
+
+
+def find_captures(paths: Sequence[Path]) -> tuple[list[CaptureFile], list[Path]]:
+    """The captures, and the other files of the folders."""
+    found: dict[Path, CaptureFile] = {}
+    others = []
+    for path in paths:
+        if not path.is_dir():
+            found[path.resolve()] = _identified(path) or _refuse(path)
+            continue
+        inside = (one for one in path.rglob("*") if not any(p.startswith(".") for p in one.relative_to(path).parts))
+        files = {file: _identified(file) for file in sorted(filter(Path.is_file, inside), key=natural_order)}
+        if not any(files.values()):
+            raise InputError(f"{path} holds no Kineto trace, PyTorch host trace or Nsight Systems report")
+        found |= {file.resolve(): capture for file, capture in files.items() if capture}
+        others += [file for file, capture in files.items() if not capture]
+    # A report beside its export, or a file beside its gzipped copy, is one capture.
+    exported = {_stem(one.path) for one in found.values() if one.kind == "sqlite"}
+    kept = (one for one in found.values() if one.kind != "nsys-rep" or _stem(one.path) not in exported)
+    return [one for one in kept if one.path.suffix != ".gz" or one.path.resolve().with_suffix("") not in found], others
+
+
+def natural_order(path: Path) -> list[object]:
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d{1,18})", str(path)))]
+
+
+def _stem(path: Path) -> Path:
+    return (path.with_suffix("") if path.suffix == ".gz" else path).with_suffix("")
+
+
+def _refuse(path: Path) -> CaptureFile:
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty. {_RECORD_AGAIN}")
+    raise InputError(f"{path} is no Kineto trace, PyTorch host trace or Nsight Systems report")
+
+
+def _identified(path: Path) -> CaptureFile | None:
+    with opened(path) as file:
+        head = file.read(_HEAD_BYTES)
+    if head.startswith(b"SQLite format 3\0"):
+        return CaptureFile(path, "sqlite")
+    if head.startswith(b"NVIDIA Tegra Profiler Report"):
+        return CaptureFile(path, "nsys-rep")
+    text = head.decode(text_encodings(head)[0], "replace").lstrip()
+    if not text.startswith(("{", "[")):
+        return None
+    if re.search(r'"(traceEvents|deviceProperties|distributedInfo)"\s*:', text) or re.search(r'"ph"\s*:', text[:2000]):
+        return None if '"generator":"stg"' in text[:200] else CaptureFile(path, "kineto")
+    if re.search(r'"nodes"\s*:\s*\[', text) and re.search(r'"(schema|ctrl_deps|rf_id|parent)"\s*:', text):
+        process = re.search(r'"pid"\s*:\s*(\d{1,18})', text.partition('"nodes"')[0])
+        return CaptureFile(path, "host", int(process[1]) if process else None)
+    return None
+
+
+def _content(path: Path) -> bytes | bytearray:
+    """A large file is measured before it is held, so that one over the limit is refused in little memory."""
+    content, chunks = bytearray(), chunks_of(path)
+    for chunk in chunks:
+        content += chunk
+        if len(content) > _KEPT_BEFORE_COUNTING:
+            whole = bytearray(len(content) + sum(map(len, chunks)))
+            with opened(path) as file:
+                for start in range(0, len(whole), 1 << 22):
+                    whole[start : start + (1 << 22)] = file.read(1 << 22)
+            return whole
+    return content
+
+
+def read_json(path: Path, shape: type[T]) -> T:
+    content = _content(path)
+    try:
+        try:
+            return msgspec.json.decode(content, type=shape, strict=False)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return msgspec.json.decode(msgspec.json.encode(_lenient(content, path)), type=shape, strict=False)
+    except msgspec.ValidationError as cause:
+        raise InputError(f"{path} is not laid out as PyTorch writes it: {cause}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a capture") from None
+
+
+def _lenient(content: bytes | bytearray, path: Path) -> object:
+    """Profilers write trailing commas, stray backslashes, control characters, `inf`, and bytes outside UTF-8."""
+
+    def mended(match: re.Match[str]) -> str:
+        if match[0][0] == '"':
+            return re.sub(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\', lambda m: m[1] or "\\\\", match[0])
+        return " " if match[0] == "," else "null"
+
+    text = content.decode(text_encodings(bytes(content[:4]))[0], "replace")
+    text = re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"|,(?=\s*[\]}])|-?\b(?:inf|nan)\b', mended, text)
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno:,}, column {error.colno:,}"
+        if error.msg.startswith("Unterminated") or len(text[error.pos :].strip()) < 32:
+            raise InputError(f"{path} is cut off at {place}, after {len(content):,} bytes. {_RECORD_AGAIN}") from None
+        raise InputError(f"{path}, {place}: not valid JSON: {error.msg}. {_RECORD_AGAIN}") from None
+    except ValueError:
+        raise InputError(f"{path} holds a number with too many digits") from None

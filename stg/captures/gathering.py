@@ -1,0 +1,140 @@
+"""From paths to one recording after another, each with its partner, its rank and the chosen step."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+
+from stg.captures.attribution import attribute, call_of
+from stg.captures.files import CaptureFile, find_captures
+from stg.captures.host_trace import read_host_trace
+from stg.captures.kineto import read_kineto
+from stg.captures.linking import link
+from stg.captures.nsys import read_nsys
+from stg.captures.recording import Activity, Recording, Step
+from stg.errors import InputError, listing
+from stg.trace.trace import Progress
+
+_STEP = re.compile(r"(?:ProfilerStep#|step[ _#]*|iteration[ _#]*)(\d{1,9})", re.IGNORECASE)
+
+
+def recordings(paths: Sequence[Path], step: int | None, progress: Progress | None = None) -> Iterator[Recording]:
+    """Only one file's are held at a time, so the caller should let go of each."""
+    files, others = find_captures(paths)
+    hosts = [file for file in files if file.kind == "host"]
+    timed = [file for file in files if file.kind != "host"]
+    leading, unpaired = timed or hosts, hosts if timed else []
+    taken: dict[int, Path] = {}
+    for done, file in enumerate(leading, 1):
+        found = _read(file)
+        if unpaired and file.kind == "kineto":
+            _link_partner(found[0], unpaired, alone=len(timed) == len(hosts) == 1)
+        skipped = [path.name for path in others if ".json" in path.suffixes and done == 1]
+        found[0].warnings += [f"these are no captures, and are left out: {listing(skipped, 'and', 4)}"] * bool(skipped)
+        while found:
+            recording = found.pop(0)
+            recording.rank = _rank(recording, leading, taken)
+            if recording.is_timed:
+                attribute(recording)
+            if step is not None:
+                _keep_step(recording, step)
+            yield recording
+            del recording
+        if progress:
+            progress(done, len(leading))
+    if unpaired:
+        raise InputError(
+            f"{unpaired[0].path} is from the process with pid {unpaired[0].process}, which wrote none of these Kineto "
+            "traces, so it is from another run or rank. Give its own partner, or leave it out."
+        )
+
+
+def _read(file: CaptureFile) -> list[Recording]:
+    if file.kind == "host":
+        return [read_host_trace(file.path)]
+    return read_kineto(file.path) if file.kind == "kineto" else read_nsys(file)
+
+
+def _numbers(path: Path) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,18}", f"{path.parent.name}/{path.name}")]
+
+
+def _link_partner(device: Recording, hosts: list[CaptureFile], alone: bool) -> None:
+    """By process id. Containers reuse those, and then the numbers in the files' names decide."""
+    unknown = alone and None in (hosts[0].process, device.process)
+    partners = hosts if unknown else [host for host in hosts if host.process == device.process]
+    if len(partners) > 1:
+        alike = [host for host in partners if _numbers(host.path) == _numbers(device.path)]
+        partners = alike or [host for host in partners if _numbers(host.path)[-1:] == [device.rank]] or partners
+    if len(partners) > 1:
+        names = listing((host.path.name for host in partners), "and", 4)
+        raise InputError(
+            f"{names} all have the pid of {device.path}. Name each pair with the same number, or give one."
+        )
+    if partners:
+        link(device, read_host_trace(partners[0].path))
+        hosts.remove(partners[0])
+
+
+def _rank(recording: Recording, files: Sequence[CaptureFile], taken: dict[int, Path]) -> int:
+    """What the capture says; else the number in which the files' names differ; else the next one free."""
+    rank = recording.rank if recording.is_timed else _rank_in_calls(recording)
+    if rank is None and len(files) > 1 and recording.path not in taken.values():
+        rows = [_numbers(file.path) for file in files]
+        columns = (n for n, column in enumerate(zip(*rows, strict=False)) if sorted(column) == list(range(len(files))))
+        rank = next((_numbers(recording.path)[column] for column in columns), None)
+        rank = None if rank in taken else rank
+    if rank is None:
+        rank = next(free for free in range(len(taken) + 1) if free not in taken)
+    if rank in taken:
+        raise InputError(
+            f"{taken[rank]} and {recording.path} are both rank {rank}. Give the files of one run and window."
+        )
+    taken[rank] = recording.path
+    return rank
+
+
+def _rank_in_calls(host: Recording) -> int | None:
+    calls = [call_of(host, op) for op in host.ops if op.name.startswith("c10d::")][:100]
+    sizes = [(max(call.members) + 1 if call.members else call.group_size) or len(call.splits_bytes) for call in calls]
+    host.world_size = host.world_size or max(sizes, default=None) or None
+    for call, size in zip(calls, sizes, strict=True):
+        if call.group_rank is not None and call.members and call.group_rank < len(call.members):
+            return call.members[call.group_rank]
+        if call.group_rank is not None and size == host.world_size:
+            return call.group_rank
+    return None
+
+
+def steps_of(recording: Recording) -> list[Step]:
+    return [Step(int(found[1]), op.start_ns, op.end_ns) for op in recording.ops if (found := _STEP.fullmatch(op.name))]
+
+
+def _keep_step(recording: Recording, number: int) -> None:
+    """The GPU runs behind the host, so an activity belongs to the step that launched it."""
+    steps = steps_of(recording)
+    step = next((step for step in steps if step.number == number), None)
+    if step is None:
+        known = (
+            f"its steps are {listing(dict.fromkeys(step.number for step in steps), 'and')}"
+            if steps
+            else "it marks none"
+        )
+        raise InputError(f"--step {number}: {recording.path} has no such step; {known}")
+
+    def within(time_ns: int) -> bool:
+        return step.start_ns <= time_ns <= step.end_ns
+
+    kept: list[Activity] = []
+    belongs: dict[Hashable, bool] = {}
+    for activity in recording.activities:
+        # One with no launch goes with the one before it on its stream.
+        known_ns = activity.launch.start_ns if activity.launch else None
+        stands = belongs.get(activity.stream, within(activity.start_ns)) if known_ns is None else within(known_ns)
+        if known_ns is not None:
+            belongs[activity.stream] = stands
+        kept += [activity] * stands
+    if recording.activities and not kept:
+        raise InputError(f"--step {number}: {recording.path} holds no GPU work of that step")
+    recording.activities = kept
+    recording.runtime_calls = [call for call in recording.runtime_calls if within(call.start_ns)]
+    recording.ops = [op for op in recording.ops if within(op.start_ns)]

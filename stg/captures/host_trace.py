@@ -1,0 +1,130 @@
+"""PyTorch's host execution traces. They have tensors and no times, so an op's place in the order is its start."""
+
+import json
+import re
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from stg.captures.dtypes import dtype_named
+from stg.captures.files import read_json
+from stg.captures.recording import Arguments, Op, Recording, Tensor
+from stg.errors import InputError
+
+NEWEST_SCHEMA = (1, 1, 1)
+_KINETO_NAMES = {
+    "collective_name": "Collective name",
+    "in_msg_nelems": "In msg nelems",
+    "in_split_size": "In split size",
+    "pg_name": "Process Group Name",
+    "pg_size": "Group size",
+    "global_rank_start": "Global rank start",
+    "global_rank_stride": "Global rank stride",
+    "dtype": "dtype",
+}
+_EMPTY = Raw(b"[]")
+
+
+class _Attribute(Struct, gc=False):
+    name: str
+    value: Any = None
+
+
+class _Node(Struct, gc=False):
+    """The fields of all schemas."""
+
+    id: int
+    name: str = ""
+    parent: int | None = None
+    ctrl_deps: int | list[int] | None = None
+    rf_id: int = 0
+    tid: int | str = 0
+    cat: str = ""  # only on the GPU's nodes, which a linker has mixed in
+    attrs: list[_Attribute] = []
+    inputs: Raw = _EMPTY
+    input_shapes: Raw = _EMPTY
+    input_types: Raw = _EMPTY
+    outputs: Raw = _EMPTY
+    output_shapes: Raw = _EMPTY
+    output_types: Raw = _EMPTY
+
+
+class _Trace(Struct):
+    nodes: list[_Node]
+    schema: str = ""
+    pid: int | None = None
+
+
+def read_host_trace(path: Path) -> Recording:
+    trace = read_json(path, _Trace)
+    recording = Recording(path, "host", process=trace.pid)
+    if tuple(map(int, re.findall(r"\d{1,9}", trace.schema.partition("-")[0]))) > NEWEST_SCHEMA:
+        recording.warnings.append(
+            f"a host trace has the schema {trace.schema}, which is newer than 1.1.1; it is read as that"
+        )
+    ops: dict[int, Op] = {}
+    nodes = [node for node in trace.nodes if not node.cat and not node.name.startswith("[pytorch|profiler|")]
+    # A linker that mixes the GPU's nodes in also gives out new ids, which are not in order of time.
+    renumbered = any(node.cat for node in trace.nodes)
+    for place, node in enumerate(sorted(nodes, key=lambda node: (node.rf_id * renumbered, node.id))):
+        attributes = {attribute.name: attribute.value for attribute in node.attrs}
+        metadata = {name: attributes[key] for key, name in _KINETO_NAMES.items() if key in attributes}
+        thread, record_id = str(attributes.get("tid", node.tid)), attributes.get("rf_id", node.rf_id)
+        if not isinstance(record_id, int):
+            raise InputError(f"{path}: the rf_id of node {node.id} is not a whole number")
+        op = Op(node.name, thread, place, place, partial(_arguments, node, metadata), record_id)
+        parents = node.ctrl_deps if isinstance(node.ctrl_deps, list) else [node.ctrl_deps, node.parent]
+        # Only earlier nodes are known by now, so no parent can close a cycle.
+        op.parent = next((ops[parent] for parent in parents if parent in ops), None)
+        if op.parent:
+            op.parent.children.append(op)
+        ops[node.id] = op
+        if node.name == "## process_group:init ##":
+            _read_groups(op, recording)
+    recording.ops = list(ops.values())
+    for op in reversed(recording.ops):
+        op.end_ns = max([op.end_ns, *(child.end_ns for child in op.children)])
+    return recording
+
+
+def _read_groups(op: Op, recording: Recording) -> None:
+    with suppress(ValueError, TypeError, LookupError, AttributeError):
+        for group in json.loads(op.arguments.inputs[0]):
+            everyone = range(min(int(group["group_size"]), 2**20))
+            recording.groups[str(group.get("pg_name", ""))] = tuple(map(int, group["ranks"] or everyone))
+            recording.world_size = recording.world_size if group["ranks"] else len(everyone)
+
+
+def _arguments(node: _Node, metadata: dict[str, Any]) -> Arguments:
+    inputs = _values(node.inputs, node.input_shapes, node.input_types)
+    return Arguments(inputs, _values(node.outputs, node.output_shapes, node.output_types), metadata)
+
+
+def _values(*columns: Raw) -> list[Any]:
+    values, shapes, types = map(msgspec.json.decode, columns)
+    if isinstance(values, dict):
+        values, shapes, types = (values.get(key) for key in ("values", "shapes", "types"))
+    if not all(isinstance(column, list) for column in (values, shapes, types)):
+        return []
+    return [_value(value, shape, str(kind)) for value, shape, kind in zip(values, shapes, types, strict=False)]
+
+
+def _value(value: Any, shape: Any, kind: str) -> Any:
+    if "Tensor(" not in kind or not isinstance(value, list) or not isinstance(shape, list):
+        return value
+    if not kind.startswith("Tensor("):
+        inner = kind[kind.index("Tensor(") :].partition(")")[0] + ")"
+        return [
+            _value(one, dims, kind if one and isinstance(one[0], list) else inner)
+            for one, dims in zip(value, shape, strict=False)
+            if isinstance(one, list)
+        ]
+    dtype = dtype_named(kind[len("Tensor(") : -1])
+    if not dtype or not all(isinstance(size, int) and size >= 0 for size in shape):
+        return None
+    storage = value[1] if len(value) > 1 and isinstance(value[1], int) else 0
+    return Tensor(tuple(shape), dtype, storage, on_cpu=value[-1:] == ["cpu"])

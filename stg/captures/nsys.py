@@ -1,0 +1,146 @@
+"""Nsight Systems reports, by way of their SQLite export."""
+
+import re
+import shlex
+import shutil
+import sqlite3
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from stg.captures.files import CaptureFile, chunks_of
+from stg.captures.recording import Activity, ActivityKind, Op, Recording, RuntimeCall, Wait
+from stg.errors import InputError
+from stg.trace.rank_files import is_gzipped
+
+_THREAD_BITS = 24  # a global thread id is its global process id with these added
+_NO_STREAM = 2**32 - 1
+_EVENT_SYNC = 1
+_COPIES = {1: "HtoD", 2: "DtoH", 8: "DtoD", 9: "HtoH", 10: "PtoP"}
+_PAGEABLE = 0
+_TABLES: dict[ActivityKind, str] = {"kernel": "KERNEL", "copy": "MEMCPY", "memset": "MEMSET"}
+
+
+def read_nsys(capture: CaptureFile) -> list[Recording]:
+    """One for each GPU of each process."""
+    with tempfile.TemporaryDirectory(prefix="stg-") as scratch:
+        path = capture.path
+        if is_gzipped(path):
+            with (path := Path(scratch, f"unpacked.{capture.kind}")).open("wb") as file:
+                file.writelines(chunks_of(capture.path))
+        if capture.kind == "nsys-rep":
+            path = _exported(capture.path, path, Path(scratch, "export.sqlite"))
+        try:
+            with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable=1", uri=True)) as database:
+                database.text_factory = lambda text: text.decode(errors="replace")
+                return _Export(database).recordings(capture.path)
+        except (sqlite3.Error, TypeError) as cause:
+            raise InputError(
+                f"{capture.path} is cut off or damaged: {cause}. Export it again with nsys export."
+            ) from None
+
+
+def _exported(named: Path, report: Path, export: Path) -> Path:
+    command = ["nsys", "export", "--type", "sqlite", "--output"]
+    if not shutil.which("nsys"):
+        shown = shlex.join([*command, str(named.with_suffix(".sqlite")), str(named)])
+        raise InputError(
+            f"only Nsight Systems can read {named}, and nsys is not on PATH. Run `{shown}`, and give that."
+        )
+    run = subprocess.run([*command, export, report.absolute()], capture_output=True, text=True, errors="replace")
+    if run.returncode or not export.exists():
+        raise InputError(f"nsys could not export {named}: {(run.stderr or run.stdout).strip()[-400:]}")
+    return export
+
+
+class _Export:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.database = database
+        self.tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        self.strings: dict[int, str] = dict(self.rows("StringIds", "id value"))
+
+    def rows(self, table: str, columns: str) -> Iterator[Any]:
+        """Tables and columns come and go with the version. An absent column is None."""
+        if table in self.tables:
+            known = {row[1] for row in self.database.execute(f"PRAGMA table_info({table})")}
+            wanted = ", ".join(f'"{column}"' if column in known else "NULL" for column in columns.split())
+            yield from self.database.execute(f"SELECT {wanted} FROM {table}")
+
+    def recordings(self, path: Path) -> list[Recording]:
+        activities = self.activities()
+        if not activities:
+            raise InputError(f"{path} holds no GPU work. Record it with `nsys profile --trace=cuda,nvtx`.")
+        ops, calls, waits = self.ops(), self.calls(), self.waits()
+        names = dict(self.rows("TARGET_INFO_GPU", "id name"))
+        graphs = sum(1 for _ in self.rows("CUPTI_ACTIVITY_KIND_GRAPH_TRACE", "start"))
+        warning = f"{graphs:,} CUDA graphs were recorded whole, so each is one kernel; use --cuda-graph-trace=node"
+        return [
+            Recording(
+                path,
+                "nsys",
+                process=process % 2**_THREAD_BITS,
+                device=names.get(device) or next(iter(names.values()), "") or "",
+                ops=ops[process],
+                runtime_calls=calls[process],
+                activities=sorted(activities[device, process], key=lambda one: (one.start_ns, one.end_ns)),
+                waits=waits[process],
+                warnings=[warning] * bool(graphs),
+            )
+            for device, process in sorted(activities)
+        ]
+
+    def activities(self) -> dict[tuple[int, int], list[Activity]]:
+        found = defaultdict(list)
+        columns = (
+            "start end deviceId globalPid streamId correlationId demangledName shortName bytes copyKind srcKind dstKind"
+        )
+        for kind, table in (*_TABLES.items(), ("kernel", "GRAPH_TRACE")):
+            for start, end, device, pid, stream, correlation, long, short, size, copy, *memories in self.rows(
+                f"CUPTI_ACTIVITY_KIND_{table}", columns
+            ):
+                name = self.strings.get(long) or self.strings.get(short) or table.capitalize().replace("_trace", "")
+                name += f" {_COPIES[copy]}" if copy in _COPIES else ""
+                name += " (Pageable)" * (_PAGEABLE in memories)
+                activity = Activity(name, kind, stream, start, max(end, start), correlation or -1, size or 0)
+                found[device or 0, (pid or 0) >> _THREAD_BITS].append(activity)
+        return found
+
+    def ops(self) -> dict[int, list[Op]]:
+        found = defaultdict(list)
+        for start, end, thread, text, text_id in self.rows("NVTX_EVENTS", "start end globalTid text textId"):
+            if end is not None and thread is not None:
+                name = re.sub(r", (op_id|seq|sizes) = .*", "", text or self.strings.get(text_id, ""))
+                found[thread >> _THREAD_BITS].append(Op(name, thread, start, end))
+        for ops in found.values():
+            ops.sort(key=lambda op: (op.start_ns, -op.end_ns))
+        return found
+
+    def calls(self) -> dict[int, list[RuntimeCall]]:
+        found = defaultdict(list)
+        for start, end, thread, correlation, name in self.rows(
+            "CUPTI_ACTIVITY_KIND_RUNTIME", "start end globalTid correlationId nameId"
+        ):
+            plain = re.sub(r"_v\d+$", "", self.strings.get(name, ""))
+            found[(thread or 0) >> _THREAD_BITS].append(RuntimeCall(plain, thread, start, end, correlation or -1))
+        for calls in found.values():
+            calls.sort(key=lambda call: call.start_ns)
+        return found
+
+    def waits(self) -> dict[int, dict[int, Wait]]:
+        """An event is recorded many times, and a wait is for its last record before."""
+        columns = "correlationId globalPid eventId streamId syncType"
+        records = ((*row[:4], None) for row in self.rows("CUPTI_ACTIVITY_KIND_CUDA_EVENT", columns))
+        rows: list[Any] = [*records, *self.rows("CUPTI_ACTIVITY_KIND_SYNCHRONIZATION", columns)]
+        last: dict[tuple[int, int], tuple[int | None, int | None]] = {}
+        found: dict[int, dict[int, Wait]] = defaultdict(dict)
+        for correlation, pid, event, stream, kind in sorted(rows, key=lambda row: row[0] or 0):
+            if kind is None:
+                last[pid, event] = (stream, correlation)
+            else:
+                waiting = None if stream == _NO_STREAM or kind == _EVENT_SYNC else stream
+                found[(pid or 0) >> _THREAD_BITS][correlation] = Wait(waiting, *last.get((pid, event), (None, None)))
+        return found

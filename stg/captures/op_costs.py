@@ -1,0 +1,132 @@
+"""The FLOPs, bytes and class of a PyTorch op, from its tensors; and its time under the cost model."""
+
+import math
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from stg.captures.calls import function_of
+from stg.captures.recording import Op, Tensor, tensors_in
+from stg.hardware.kernel_cost import AttentionShape, Product, attention_ns, product_ns, streaming_ns
+from stg.hardware.topology import Device
+
+# By op: where its two matrices stand.
+_PRODUCTS = {
+    "mm": 0,
+    "bmm": 0,
+    "_scaled_mm": 0,
+    "_int_mm": 0,
+    "addmm": 1,
+    "addmm_": 1,
+    "baddbmm": 1,
+    "_addmm_activation": 1,
+}
+_CONVOLUTIONS = ("convolution", "convolution_backward")
+_FUSED_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention")
+# The names are those of generated traces, so that the two can be compared. The first match wins.
+_CLASSES = {
+    "attention": r"attn|attention|flash|fmha|sdpa",
+    "optimizer": r"adam|sgd|lamb(?!da)|optimizer|multi_tensor|_foreach",
+    "conv": r"conv(?!ert)|cudnn(?!.*(bn|batch))|[dw]grad|fprop|winograd|miopen(?!.*batch)",
+    "gemm": r"gemm|gemv|cutlass|nvjet|cijk_|cublas|matmul|wvsplitk|::(add|b|badd)?b?mm\b|::linear",
+    "norm": r"norm|\bbn_|::bn",
+    "loss": r"loss|cross_?entropy",
+    "embedding": r"embedding",
+    "router": r"topk|moe_align|moe_sort",
+    "cast": r"quant|\bcast|_cast",
+    "copy": r"copy|::cat\b|catarray|::clone|::contiguous",
+}
+_PATTERNS = {name: re.compile(pattern, re.IGNORECASE) for name, pattern in _CLASSES.items()}
+
+
+class Cost(NamedTuple):
+    flops: int
+    moved_bytes: int
+    dtype: str
+    shape: Product | AttentionShape | None = None
+
+
+@lru_cache(maxsize=8192)
+def class_of(op: str, kernel: str = "") -> str:
+    """The op that launched a kernel says more than the kernel's name: a convolution's kernel may be called gemm."""
+    for name in (op if "::" in op else "", function_of(kernel)):
+        if found := next((known for known, pattern in _PATTERNS.items() if pattern.search(name)), None):
+            return found
+    return "elementwise"
+
+
+@lru_cache(maxsize=4096)
+def has_shape_cost(name: str) -> bool:
+    short = name.removeprefix("aten::")
+    return short != name and (short in _PRODUCTS or short in _CONVOLUTIONS or bool(_FUSED_ATTENTION.match(short)))
+
+
+def cost_of(op: Op) -> Cost:
+    inputs, outputs = op.arguments.inputs, op.arguments.outputs
+    read, written = list(tensors_in(inputs)), list(tensors_in(outputs))
+    short, dtype = op.name.removeprefix("aten::"), next((tensor.dtype for tensor in (*read, *written)), "")
+    moved_bytes = sum(tensor.size_bytes for tensor in (*read, *written))
+    if short in ("copy_", "fill_", "zero_", "embedding", "index_select", "index") and written:
+        moved_bytes = (1 + (short not in ("fill_", "zero_"))) * written[
+            0
+        ].size_bytes  # the first input is not read whole
+    try:
+        if short in _PRODUCTS:
+            return _product(*inputs[_PRODUCTS[short] :][:2])
+        if short in _CONVOLUTIONS:
+            return _convolution(inputs, backward=short != "convolution")
+        if _FUSED_ATTENTION.match(short):
+            return _attention(inputs, backward="backward" in short)
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError):
+        return Cost(0, moved_bytes, dtype)  # the capture has no shapes, or not all
+    return Cost(max((tensor.elements for tensor in (*read, *written)), default=0), moved_bytes, dtype)
+
+
+def _product(left: Tensor, right: Tensor) -> Cost:
+    product = Product(left.shape[-2], right.shape[-1], left.shape[-1], math.prod(left.shape[:-2]))
+    result = Tensor((product.repeats, product.rows, product.columns), "bf16" if left.dtype == "fp8" else left.dtype)
+    return Cost(2 * math.prod(product), left.size_bytes + right.size_bytes + result.size_bytes, left.dtype, product)
+
+
+def _convolution(inputs: list[Any], backward: bool) -> Cost:
+    """As a product of each output position with the weights."""
+    if backward:
+        result, source, weight = inputs[:3]
+        transposed, passes = inputs[7], sum(map(bool, inputs[10][:2])) if inputs[10] else 2
+    else:
+        source, weight, _, strides, paddings, dilations, transposed = inputs[:7]
+        sides = zip(source.shape[2:], weight.shape[2:], strides * 3, paddings * 3, dilations * 3, strict=False)
+        shape = [
+            (size - 1) * stride - 2 * pad + spread * (reach - 1) + 1
+            if transposed
+            else (size + 2 * pad - spread * (reach - 1) - 1) // stride + 1
+            for size, reach, stride, pad, spread in sides
+        ]
+        result, passes = Tensor((source.shape[0], weight.shape[bool(transposed)], *shape), source.dtype), 1
+    positions = (source if transposed else result).shape
+    product = Product(positions[0] * math.prod(positions[2:]), weight.shape[0], math.prod(weight.shape[1:]), passes)
+    moved_bytes = passes * (source.size_bytes + weight.size_bytes + result.size_bytes)
+    return Cost(2 * math.prod(product), moved_bytes, source.dtype, product)
+
+
+def _attention(inputs: list[Any], backward: bool) -> Cost:
+    query, key, value = inputs[backward : backward + 3]
+    # is_causal is the first flag after the dropout, which is the first float.
+    dropout = next((n for n, one in enumerate(inputs) if isinstance(one, float)), len(inputs))
+    causal = next((one for one in inputs[dropout:] if isinstance(one, bool)), False)
+    heads, queries, keys = math.prod(query.shape[:-2]), query.shape[-2], key.shape[-2]
+    mean_keys = keys / 2 if causal and queries == keys else keys
+    widths = 3 * key.shape[-1] + 2 * value.shape[-1] if backward else key.shape[-1] + value.shape[-1]
+    shape = AttentionShape(heads, queries, mean_keys, keys, (key.shape[-1] + value.shape[-1]) / 2)
+    moved_bytes = (1 + backward) * (2 * query.size_bytes + key.size_bytes + value.size_bytes)
+    return Cost(round(2 * heads * queries * mean_keys * widths), moved_bytes, query.dtype, shape)
+
+
+def time_ns(device: Device, op: Op, cost: Cost) -> int:
+    dtype = cost.dtype if cost.dtype in ("bf16", "fp16", "fp8") and device.peak_flops(cost.dtype) else "fp32"
+    if isinstance(cost.shape, Product) and cost.flops:
+        return round(product_ns(device, dtype if device.peak_flops(dtype) else "bf16", cost.shape, cost.moved_bytes))
+    if isinstance(cost.shape, AttentionShape) and cost.flops:
+        backward, portable = "backward" in op.name, "cudnn" not in op.name
+        return round(attention_ns(device, dtype, cost.shape, cost.flops, cost.moved_bytes, backward, portable))
+    return max(1, round(streaming_ns(device, dtype, cost.flops, cost.moved_bytes)))

@@ -1,0 +1,1 @@
+"""Runs PyTorch code on fake tensors, under a fake process group, and records its ops."""
