@@ -136,6 +136,8 @@ def _notes(result: Import) -> Iterator[str]:
     ):
         if counts[key]:
             yield f"{counts[key]:,} of the {counts['calls'] + counts['trimmed']:,} communication calls {text}"
+    if counts["lone calls"]:
+        yield f"{counts['lone calls']:,} collectives are in a group of one rank, so send nothing and are left out"
     if result.cluster.mirrored and result.cluster.ranks > 1:
         yield "rank 0 was traced, and every rank is taken to run the same ops in its own groups; see --every-rank"
     if result.cluster.replicated:

@@ -78,6 +78,7 @@ def match(talks: Mapping[int, Sequence[Talk]], world_size: int) -> Matched:
             for part in meeting:
                 part.meeting, part.uneven = number, {} if even else calls
     counts["trimmed"] = sum(part.meeting < 0 and len(part.members) > 1 for own in parts.values() for part in own)
+    counts["lone calls"] = sum(len(part.members) == 1 for own in parts.values() for part in own)
     return Matched(parts, world_size, counts, disagreement)
 
 

@@ -112,6 +112,7 @@ def modelled_graph(recording: Recording, device: Device) -> Graph:
             call = call_of(recording, op)
             if call.operation == "unknown" or call.group_size == 1 or (has_entries and op.name.startswith(BACKENDS)):
                 pending |= {tensor.storage: node for tensor in tensors for node in awaited}
+                builder.counts["lone calls"] += call.group_size == 1 and call.operation != "unknown"
                 continue
             group = (call.group_name, call.group_handle, call.members)
             activity = Activity(op.name, "kernel", "nccl", now_ns, now_ns, calls=(call,), op_class=COMMUNICATION)

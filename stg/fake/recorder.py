@@ -20,7 +20,7 @@ _PASSED_ON = ("wait_tensor", "_wrap_tensor_autograd")
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """It sits below autograd and DTensor, where `make_fx` does, and unlike that it lets FSDP2 resize its storage."""
+    """It sits below autograd and DTensor, so it sees the backward pass, local shapes and collectives."""
 
     def __init__(self) -> None:
         super().__init__()

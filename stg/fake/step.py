@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._pytree import tree_leaves
 
@@ -19,6 +19,7 @@ from stg.captures.recording import Recording
 from stg.errors import InputError, unknown
 from stg.fake.ddp import Reducer, fake_ddp
 from stg.fake.recorder import Recorder
+from stg.fake.tensors import MostlyFake
 
 _SHAPE = "must return a module and its example inputs, and may add an optimizer"
 
@@ -28,7 +29,7 @@ def record_step(path: Path, name: str, rank: int, world_size: int) -> Recording:
     recorder = Recorder()
     with _users_code(path), _fake_world(rank, world_size), fake_ddp() as reducers:
         build = _function(path, name)
-        with FakeTensorMode(allow_non_fake_inputs=True):
+        with MostlyFake():
             built = build()
             if not isinstance(built, tuple | list) or len(built) not in (2, 3) or not callable(built[0]):
                 raise InputError(f"{path}:{name} {_SHAPE}, but it gave a {type(built).__name__}")

@@ -1,0 +1,40 @@
+"""Makes tensors fake, except small ones of whole numbers.
+
+Device meshes, token ids and masks are read by Python code, which fake tensors would stop.
+"""
+
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+MOST_REAL_ELEMENTS = 2**21
+
+
+def _may_be_real(tensor: Any) -> bool:
+    return bool(tensor.numel() <= (1 if tensor.is_floating_point() else MOST_REAL_ELEMENTS))
+
+
+class MostlyFake(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if any(type(tensor) not in (torch.Tensor, torch.nn.Parameter, FakeTensor) for tensor in tensors):
+            return NotImplemented  # a DTensor or the like, whose own ops come back here
+        all_real = not any(isinstance(tensor, FakeTensor) for tensor in tensors)
+        needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags)
+        if all_real and (
+            needs_values or function.is_view or function._schema.is_mutable or function.namespace != "aten"
+        ):
+            return function(*args, **kwargs)
+        with self.mode:
+            result = function(*args, **kwargs)
+        results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        keeps_values = function is torch.ops.aten.linspace.default or all(map(_may_be_real, results))
+        return function(*args, **kwargs) if all_real and keeps_values else result
