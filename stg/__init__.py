@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from stg.api.importing import Imported, import_captures
     from stg.api.listing import presets
     from stg.api.planning import Plan, Ranking, plan
+    from stg.api.reporting import Collectives, Comparison, Report, collective, compare, report
     from stg.api.simulating import RankTime, Simulation, simulate
     from stg.api.sweeping import SweepResult, sweep
     from stg.api.validating import Finding, Validation, validate
@@ -30,6 +31,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Bundle",
+    "Collectives",
+    "Comparison",
     "Estimate",
     "Explanation",
     "Finding",
@@ -38,6 +41,7 @@ __all__ = [
     "Plan",
     "RankTime",
     "Ranking",
+    "Report",
     "Simulation",
     "SweepResult",
     "Validation",
@@ -45,6 +49,8 @@ __all__ = [
     "__version__",
     "capture",
     "check",
+    "collective",
+    "compare",
     "estimate",
     "explain",
     "generate",
@@ -52,6 +58,7 @@ __all__ = [
     "plan",
     "presets",
     "record",
+    "report",
     "simulate",
     "sweep",
     "validate",
@@ -71,6 +78,7 @@ _MODULES = {
     "sweeping": ("SweepResult", "sweep"),
     "importing": ("Imported", "import_captures"),
     "capturing": ("capture", "record"),
+    "reporting": ("Collectives", "Comparison", "Report", "collective", "compare", "report"),
     "listing": ("presets",),
 }
 

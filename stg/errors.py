@@ -8,6 +8,10 @@ class InputError(ValueError):
     """An option or a file is at fault. The message gives the cause and, where it can, a fix."""
 
 
+class TraceError(InputError):
+    """A trace would hang or crash, so it has no times. The command's exit status is 1."""
+
+
 def listing(values: Iterable[object], last: str = "or", most: int = 12) -> str:
     """`listing([1, 2, 4])` is "1, 2 or 4"."""
     words = [str(value) for value in values]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from stg.collective import Collective
+from stg.collectives import Collective
 
 _COLLECTIVES = {
     "allreduce": Collective.ALL_REDUCE,

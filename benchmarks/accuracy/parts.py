@@ -22,7 +22,7 @@ from measurements import (
 )
 from scipy.optimize import least_squares
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.hardware.kernel_cost import AttentionShape, Product, attention_ns, product_ns
 from stg.hardware.network_cost import Span, collective_ns, span_of
 from stg.hardware.placement import Placement, place

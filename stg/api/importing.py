@@ -9,10 +9,12 @@ from msgspec import Meta, Struct
 
 from stg.api import PathName
 from stg.bundle.folder import check_target
-from stg.bundle.imported import MAX_RANKS, Import, topology_for
+from stg.bundle.imported import Import
 from stg.captures.gathering import recordings
+from stg.captures.matching import MAX_RANKS
 from stg.captures.recording import Recording
 from stg.errors import InputError, listing
+from stg.hardware.topology import topology_for
 from stg.inputs.checked import convert
 from stg.inputs.rank_ranges import ranks_text
 from stg.trace.trace import Progress

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stg.astra.backends import BackendName
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.errors import InputError, unknown
 from stg.inputs.documents import parse_document
 from stg.inputs.numbers import parse_number

@@ -8,7 +8,7 @@ import numpy as np
 
 from stg.astra.config import ALGORITHM_KEYS, Settings, System
 from stg.astra.workload import GROUPS, Workload
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.inputs.rank_ranges import ranks_text
 from stg.trace.chakra_reader import ALL_RANKS, INT64_SIZE, OWN_RANK
 from stg.trace.findings import Finding, error, node_text, warning

@@ -8,7 +8,7 @@ import numpy as np
 
 from stg.astra.config import Network, Settings, System
 from stg.astra.node_checks import MEMORY_KINDS
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.errors import InputError
 from stg.sim.engine import NO_UNIT
 from stg.sim.stream_rules import StreamRules

@@ -13,7 +13,7 @@ from stg.astra.config import ALGORITHM_KEYS, CHOICES, FLAG_KEYS, NUMBER_KEYS, Ne
 from stg.astra.node_checks import MEMORY_KINDS
 from stg.astra.settings import DOUBLED_REMARK
 from stg.astra.workload import GROUPS, NETWORK, Workload
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.inputs.documents import read_text
 from stg.trace.chakra_reader import ALL_RANKS, FIRST_DIMENSION
 from stg.trace.findings import Finding, error, node_text, note, warning

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.hardware.network_cost import Span, collective_ns, message_ns, span_of, tier_steps
 from stg.hardware.placement import Placement
 from stg.trace.template import Ints, Kind, Work, ints

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -18,32 +17,26 @@ from stg.bundle.contents import write_file
 from stg.bundle.folder import GENERATOR, check_target, staged
 from stg.bundle.manifest import SCHEMA_VERSION
 from stg.captures.binding import Binder, is_simulated, number_groups, tally
+from stg.captures.gathering import steps_with_work
 from stg.captures.gpu_graph import gpu_graph
 from stg.captures.graph import Graph, Talk
-from stg.captures.matching import Part, match
+from stg.captures.matching import Part, match, world_size_of
 from stg.captures.op_graph import cpu_graph, modelled_graph
 from stg.captures.ordering import agreed_order
 from stg.captures.recording import Recording
 from stg.captures.widening import as_captured, mirror, replicate
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.errors import InputError
 from stg.hardware.network_cost import collective_ns, message_ns, span_of
 from stg.hardware.placement import Placement, lone_pair, place
-from stg.hardware.topology import Topology, load_topology
+from stg.hardware.topology import Topology, load_topology, topology_for
 from stg.sim.engine import run_trace
 from stg.trace.chakra_writer import encode_ranks
 from stg.trace.template import ints
 from stg.trace.trace import Cohort, GroupTable, Trace, make_cohorts
 from stg.version import __version__
 
-MAX_RANKS = 2**20
 DEFAULT_TOPOLOGY = "nvl72"
-_TOPOLOGIES = {"GB300": "gb300-nvl72", "GB200": "nvl72", "B200": "dgx-b200", "H200": "dgx-h200", "H100": "dgx-h100"}
-_TOPOLOGIES |= {"A100": "dgx-a100", "MI300X": "mi300x"}
-
-
-def topology_for(device: str) -> str | None:
-    return next((name for mark, name in _TOPOLOGIES.items() if re.search(rf"\b{mark}\b", device)), None)
 
 
 @dataclass(frozen=True)
@@ -74,18 +67,13 @@ class Import:
         self.captured: list[CapturedRank] = []
         self.warnings: dict[str, None] = {}
         talks: dict[int, list[Talk]] = {}
-        world_size = 1
+        stated_size, self.steps = 1, 1
         for recording in recordings:
             rank = recording.rank or 0
             talks[rank] = self._read(recording, rank)
-            members = (call.members or [(call.group_size or 1) - 1] for talk in talks[rank] for call in talk.calls)
-            world_size = max(world_size, recording.world_size or 1, rank + 1, *(max(own) + 1 for own in members))
+            stated_size = max(stated_size, recording.world_size or 1)
             del recording
-        if world_size > MAX_RANKS:
-            raise InputError(f"the capture names a rank {world_size - 1:,}; the limit is {MAX_RANKS:,} ranks")
-        # A lone rank that ran a collective's kernel had a partner, whatever the capture leaves out.
-        alone = world_size == 1 and any(not call.members and not call.group_size for t in talks[0] for call in t.calls)
-        self.matched = match(talks, world_size + alone)
+        self.matched = match(talks, world_size_of(talks, stated_size))
         self.cluster = replicate(self.matched, gpus, independent) if gpus else as_captured(self.matched)
         self.cluster = mirror(self.matched) if mirrored else self.cluster
         self.parts = {rank: [part for part in own if part.meeting >= 0] for rank, own in self.matched.parts.items()}
@@ -107,6 +95,9 @@ class Import:
         return self._named or load_topology(topology_for(device) or DEFAULT_TOPOLOGY)
 
     def _read(self, recording: Recording, rank: int) -> list[Talk]:
+        if recording.lost_kernels:
+            raise InputError(recording.lost_kernels)
+        self.steps = max(self.steps, steps_with_work(recording))
         if not recording.is_timed:
             graph = modelled_graph(recording, self.topology.device)
         else:
@@ -202,6 +193,7 @@ class Import:
         groups = {
             number: {"purposes": group.purposes, "size": len(group.members)} for number, group in trace.groups.items()
         }
+        facts = facts | {"steps": self.steps, "measured": bool(self.captured[0].span_ns)}
         idle = [1] if self.cluster.ranks == 1 else []
         return json.dumps(
             head | {"import": facts, "captured": captured, "idle_ranks": idle, "groups": groups}, indent=1

@@ -9,7 +9,7 @@ import numpy as np
 from stg.captures.graph import MAX_AMOUNT
 from stg.captures.matching import Part
 from stg.captures.widening import Cluster
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.trace.order import topological_order
 from stg.trace.template import Ints, Kind, Template, Work, ints
 from stg.trace.trace import Cohort, GroupTable, make_cohorts

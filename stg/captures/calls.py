@@ -33,6 +33,7 @@ _OPERATIONS = {
     "gather": "gather",
     "reduce": "reduce",
 }
+OPERATIONS = sorted(set(_OPERATIONS.values()))
 _KERNEL = re.compile(
     r"\b(nccl|rccl|msccl|nvshmem|userbuffers)|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_?device_?reduce"
     r"|deep_ep::.*(dispatch|combine)",

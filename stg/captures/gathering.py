@@ -1,7 +1,10 @@
 """From paths to one recording after another, each with its partner, its rank and the chosen step."""
 
+import gc
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from stg.captures.attribution import attribute, call_of
@@ -25,9 +28,10 @@ def recordings(paths: Sequence[Path], step: int | None, progress: Progress | Non
     leading, unpaired = timed or hosts, hosts if timed else []
     taken: dict[int, Path] = {}
     for done, file in enumerate(leading, 1):
-        found = _read(file)
-        if unpaired and file.kind == "kineto":
-            _link_partner(found[0], unpaired, alone=len(timed) == len(hosts) == 1)
+        with _without_collection():
+            found = _read(file)
+            if unpaired and file.kind == "kineto":
+                _link_partner(found[0], unpaired, alone=len(timed) == len(hosts) == 1)
         skipped = [path.name for path in others if ".json" in path.suffixes and done == 1]
         found[0].warnings += [f"these are no captures, and are left out: {listing(skipped, 'and', 4)}"] * bool(skipped)
         while found:
@@ -39,6 +43,8 @@ def recordings(paths: Sequence[Path], step: int | None, progress: Progress | Non
                 _keep_step(recording, step)
             yield recording
             del recording
+        if done < len(leading):
+            gc.collect()  # ops and their children refer to each other
         if progress:
             progress(done, len(leading))
     if unpaired:
@@ -46,6 +52,18 @@ def recordings(paths: Sequence[Path], step: int | None, progress: Progress | Non
             f"{unpaired[0].path} is from the process with pid {unpaired[0].process}, which wrote none of these Kineto "
             "traces, so it is from another run or rank. Give its own partner, or leave it out."
         )
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Reading makes millions of objects and no garbage, and collecting would take time that grows faster than them."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _read(file: CaptureFile) -> list[Recording]:
@@ -107,6 +125,15 @@ def _rank_in_calls(host: Recording) -> int | None:
 
 def steps_of(recording: Recording) -> list[Step]:
     return [Step(int(found[1]), op.start_ns, op.end_ns) for op in recording.ops if (found := _STEP.fullmatch(op.name))]
+
+
+def steps_with_work(recording: Recording) -> int:
+    """A profiler's last step is often empty."""
+    launches = ((one.launch or one).start_ns for one in recording.activities)
+    issued_ns = sorted(launches) or [op.start_ns for op in recording.ops if op.name.startswith("aten::")]
+    return len(
+        {n for n, start, end in steps_of(recording) if bisect_right(issued_ns, end) > bisect_left(issued_ns, start)}
+    )
 
 
 def _keep_step(recording: Recording, number: int) -> None:

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from stg.captures.attribution import COMMUNICATION
 from stg.captures.recording import Activity, Call
-from stg.trace.template import Kind, Template, Work, ints
+from stg.trace.template import Ints, Kind, Template, Work, ints
 
 HOST = "host"
 MAX_AMOUNT = 2**62  # Chakra's FLOPs and bytes are 64-bit
@@ -29,7 +29,8 @@ class Graph:
     template: Template  # each talk has a work of its own, with no group or peer yet
     talks: list[Talk]
     span_ns: int
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: Counter[str]
+    finish_ns: Ints  # of each node, in a replay with no slots
 
 
 class GraphBuilder:
@@ -88,4 +89,10 @@ class GraphBuilder:
         zeros = np.zeros(len(work), np.int64)
         template = Template(tuple(self._works), ("",), work, zeros, duration_ns, zeros, zeros[:0], zeros[:0])
         edges = ints(self._edges).reshape(-1, 2).T
-        return Graph(template.with_edges(*edges), self.talks, end_ns - self.origin_ns, self.counts)
+        return Graph(
+            template.with_edges(*edges),
+            self.talks,
+            end_ns - self.origin_ns,
+            self.counts,
+            ints(self._ends_ns) - self.origin_ns,
+        )

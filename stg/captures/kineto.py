@@ -44,6 +44,8 @@ class _Ids(Struct, gc=False):
     stream: int | str | None = None
     bytes: int = 0
     collective: str | None = field(default=None, name="Collective name")
+    device_type: int = field(default=0, name="Device Type")
+    allocated: int = field(default=0, name="Total Allocated")
     wait_on_stream: int | None = None
     event_record: int | None = field(default=None, name="wait_on_cuda_event_record_corr_id")
 
@@ -93,9 +95,11 @@ def _recordings(path: Path, trace: _Trace) -> list[Recording]:
     ops, calls, waits, no_ids = [], [], {}, _Ids()
     by_device: dict[Hashable, list[Activity]] = defaultdict(list)
     processes: Counter[Hashable] = Counter()
-    counters_only = False
+    counters_only, peak_bytes = False, 0
     for event in trace.trace_events:
         category = (event.cat or "").lower()
+        if event.name == "[memory]" and (ids := read_ids(event.args)) and ids.device_type:
+            peak_bytes = max(peak_bytes, ids.allocated)
         if event.ph != "X" or category == "python_function":
             continue
         start_ns = _nanoseconds(event.ts) + trace.base_time_nanoseconds
@@ -123,9 +127,10 @@ def _recordings(path: Path, trace: _Trace) -> list[Recording]:
             known = (None if one in _NO_STREAM else one for one in (ids.stream, ids.wait_on_stream))
             waits[ids.correlation] = Wait(next(known), next(known), ids.event_record)
         counters_only |= category == "cuda_profiler_range"
+    lost = ""
     if not by_device and (counters_only or any("Launch" in call.name for call in calls)):
         why = "CUPTI's counters replace kernel times" if counters_only else "the profiler lost the GPU's events"
-        raise InputError(f"{path} holds launches but no kernel, so no GPU work: {why}. Record it again without that.")
+        lost = f"{path} holds launches but no kernel, so no GPU work: {why}. Record it again without that."
     info = trace.distributed_info or _Distributed()
     listed = info.pg_config.values() if isinstance(info.pg_config, dict) else info.pg_config
     groups = {str(group.pg_name): tuple(group.ranks or range(min(info.world_size or 0, 2**20))) for group in listed}
@@ -153,6 +158,8 @@ def _recordings(path: Path, trace: _Trace) -> list[Recording]:
             calls,
             sorted(by_device[device], key=lambda activity: (activity.start_ns, activity.end_ns)),
             waits,
+            peak_bytes,
+            lost,
         )
         for device in sorted(by_device, key=lambda device: (len(str(device)), str(device))) or [None]
     ]

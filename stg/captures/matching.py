@@ -8,8 +8,10 @@ from itertools import count
 
 from stg.captures.graph import Talk
 from stg.captures.recording import Call
+from stg.errors import InputError
 from stg.inputs.rank_ranges import ranks_text
 
+MAX_RANKS = 2**20
 MOST_TRIMMED = 64  # calls, at the start of a window
 
 
@@ -47,6 +49,17 @@ class Matched:
 
 class _DisagreementError(Exception):
     pass
+
+
+def world_size_of(talks: Mapping[int, Sequence[Talk]], stated: int) -> int:
+    calls = [call for own in talks.values() for talk in own for call in talk.calls]
+    size = max(
+        stated, max(talks) + 1, *(max(call.members) + 1 if call.members else call.group_size or 1 for call in calls)
+    )
+    if size > MAX_RANKS:
+        raise InputError(f"the capture names a rank {size - 1:,}; the limit is {MAX_RANKS:,} ranks")
+    # A lone rank that ran a collective had a partner, whatever the capture leaves out.
+    return size + (size == 1 and any(not call.members and not call.group_size for call in calls))
 
 
 def match(talks: Mapping[int, Sequence[Talk]], world_size: int) -> Matched:

@@ -39,10 +39,16 @@ def _units(recording: Recording, passes_on: Callable[[Op], bool]) -> Iterator[Op
             yield op
 
 
+def _cpu_ops(recording: Recording) -> list[Op]:
+    return [op for op in _units(recording, lambda op: False) if not is_communication_op(op.name)]
+
+
+def cpu_activities(recording: Recording) -> list[Activity]:
+    return [_as_activity(op, op.start_ns, op.end_ns) for op in _cpu_ops(recording)]
+
+
 def cpu_graph(recording: Recording) -> Graph:
-    units = [op for op in _units(recording, lambda op: False) if not is_communication_op(op.name)]
-    talks = gloo_activities(recording)
-    events: list[Op | Activity] = [*units, *talks]
+    events: list[Op | Activity] = [*_cpu_ops(recording), *gloo_activities(recording)]
     events.sort(key=lambda event: event.start_ns)
     builder = GraphBuilder(events[0].start_ns if events else 0)
     running: list[tuple[Activity, int]] = []

@@ -152,6 +152,8 @@ class Recording:
     runtime_calls: list[RuntimeCall] = field(default_factory=list)  # in order of start
     activities: list[Activity] = field(default_factory=list)  # in order of start
     waits: dict[int, Wait] = field(default_factory=dict)  # by correlation
+    peak_memory_bytes: int = 0  # allocated on the GPU; 0 if unknown
+    lost_kernels: str = ""  # why it has launches but no GPU work, if so
     host_ops: int = 0  # in the host trace that goes with it
     linked_ops: int = 0
     linked_by: str = ""

@@ -11,19 +11,22 @@ import typer
 from stg.cli import (
     capture,
     check,
+    collective,
+    compare,
     estimate,
     explain,
     generate,
     importing,
     listing,
     plan,
+    report,
     simulate,
     sweep,
     validate,
     verify,
 )
 from stg.cli.output import tell
-from stg.errors import InputError
+from stg.errors import InputError, TraceError
 from stg.version import __version__
 
 app = typer.Typer(
@@ -46,6 +49,9 @@ for module in (
     simulate,
     importing,
     capture,
+    report,
+    compare,
+    collective,
     listing,
     check,
 ):
@@ -76,7 +82,7 @@ def main() -> None:
     # stg does no linear algebra, and starting a BLAS thread for each core slows numpy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A command builds millions of small objects and next to no cycles, so frequent collections only cost time.
-    gc.set_threshold(1_000_000)
+    gc.set_threshold(20_000_000)
     os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")  # stg says what went wrong, without tracebacks
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -85,4 +91,4 @@ def main() -> None:
         app(prog_name="stg")
     except InputError as error:
         tell(f"error: {error}")
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, TraceError) else 2)

@@ -18,9 +18,13 @@ _QUIET_SECONDS = 1.0
 _LOG_EVERY_SECONDS = 5.0
 
 
-def _print(text: str, file: TextIO) -> None:
+def as_text(text: str) -> str:
     """Names come from users' files, and must not be able to steer the terminal."""
-    text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def _print(text: str, file: TextIO) -> None:
+    text = as_text(text)
     encoding = file.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=file)
 

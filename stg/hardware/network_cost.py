@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.hardware.placement import Dimension, Placement, mesh_dimension
 
 # Small collectives skip the `ramp`, on a protocol that has only this share of the bandwidth.

@@ -1,5 +1,6 @@
 """A cluster's hardware: one kind of device, and tiers of links from the fastest outwards."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -60,7 +61,7 @@ class Device(Struct, frozen=True):
         return int(self.memory * 2**30)
 
     def peak_flops(self, dtype: str) -> float | None:
-        tflops: float | None = getattr(self.tflops, rate_name(dtype))
+        tflops: float | None = getattr(self.tflops, rate_name(dtype), None)
         return None if tflops is None else tflops * 1e12
 
 
@@ -111,3 +112,18 @@ def load_topology(name: str) -> Topology:
     document: dict[str, Any] = read_document(path)
     topology = convert(document, Topology, str(path))
     return replace(topology, name=topology.name or path.stem)
+
+
+_PRESET_OF_DEVICE = {
+    "GB300": "gb300-nvl72",
+    "GB200": "nvl72",
+    "B200": "dgx-b200",
+    "H200": "dgx-h200",
+    "H100": "dgx-h100",
+}
+_PRESET_OF_DEVICE |= {"A100": "dgx-a100", "MI300X": "mi300x"}
+
+
+def topology_for(device: str) -> str | None:
+    """The preset for a GPU that a profiler names so."""
+    return next((name for mark, name in _PRESET_OF_DEVICE.items() if re.search(rf"\b{mark}\b", device)), None)

@@ -28,6 +28,7 @@ _UNITS: dict[str, dict[str, Fraction]] = {
     "us": {"ns": Fraction(1, 1000), "us": Fraction(1), "\u00b5s": Fraction(1), "ms": Fraction(1000)},
     "s": {"ms": Fraction(1, 1000), "s": Fraction(1), "min": Fraction(60), "h": Fraction(3600)},
     "TFLOP/s": {"TFLOP/s": Fraction(1), "TFLOPS": Fraction(1), "PFLOP/s": Fraction(1000)},
+    "%": {"%": Fraction(1)},
     "share": {"%": Fraction(1, 100)},
 }
 

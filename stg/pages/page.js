@@ -13,9 +13,62 @@ const TEMPLATE = {
   },
 };
 
+const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]] };
+const MOST_BARS = 5000;
+
+// The slices of each lane that the range shows. Neighbours too narrow to tell apart become one bar.
+function visibleBars({ lanes, names, colours, msPerTick }, [from, to]) {
+  const traces = {};
+  for (const [name, color] of Object.entries(colours)) {
+    const style = { type: "bar", orientation: "h", width: 0.8, marker: { color }, textposition: "inside" };
+    const labels = { insidetextanchor: "middle", textangle: 0, hovertemplate: "%{customdata}<br>%{x:.4~g} ms" };
+    traces[name] = { name, base: [], x: [], y: [], text: [], customdata: [], ...style, ...labels };
+  }
+  const pixel = (to - from) / 1100;
+  const narrow = pixel * Math.max(1, (1100 * lanes.length) / MOST_BARS);
+  lanes.forEach(([steps, lengths, numbers], lane) => {
+    let open = null;
+    const close = () => {
+      if (!open) return;
+      const [name, kind] = names[open.number];
+      const trace = traces[kind];
+      const length = open.end - open.start;
+      trace.base.push(open.start);
+      trace.x.push(open.count > 1 ? open.busy : length > 4 * pixel ? length - pixel / 2 : length);
+      trace.y.push(lane);
+      trace.text.push(open.count === 1 && length > 7 * pixel * name.length ? name : "");
+      trace.customdata.push(open.count > 1 ? `${open.count} slices, such as ${name}` : name);
+    };
+    let tick = 0;
+    steps.forEach((step, n) => {
+      const start = (tick += step) * msPerTick;
+      const length = lengths[n] * msPerTick;
+      if (start + length < from || start > to) return;
+      if (open && start + length - open.start < narrow) {
+        if (length > open.longest) Object.assign(open, { longest: length, number: numbers[n] });
+        Object.assign(open, { end: start + length, busy: open.busy + length, count: open.count + 1 });
+      } else {
+        close();
+        open = { start, end: start + length, busy: length, longest: length, number: numbers[n], count: 1 };
+      }
+    });
+    close();
+  });
+  return Object.values(traces);
+}
+
 for (const element of document.querySelectorAll(".figure")) {
-  const { data, layout } = JSON.parse(element.firstElementChild.textContent);
-  Plotly.newPlot(element, data, { template: TEMPLATE, ...layout }, { responsive: true, displaylogo: false });
+  const { data, layout, slices } = JSON.parse(element.firstElementChild.textContent);
+  element.style.height = `${layout.height ?? TEMPLATE.layout.height}px`;
+  const whole = slices && [...layout.xaxis.range];
+  Plotly.newPlot(element, slices ? visibleBars(slices, whole) : data, { template: TEMPLATE, ...layout }, CONFIG);
+  if (slices) {
+    element.on("plotly_relayout", () => {
+      const range = element.layout.xaxis.autorange ? whole : element.layout.xaxis.range;
+      const xaxis = { ...element.layout.xaxis, range: [...range], autorange: false };
+      Plotly.react(element, visibleBars(slices, range), { ...element.layout, xaxis }, CONFIG);
+    });
+  }
 }
 
 function sortBy(heading) {
@@ -40,6 +93,6 @@ function sortBy(heading) {
 
 for (const heading of document.querySelectorAll("th")) {
   heading.addEventListener("click", () => sortBy(heading));
-  const numbers = `td:nth-child(${heading.cellIndex + 1})[data-order]`;
-  heading.classList.toggle("number", heading.closest("table").querySelector(numbers) !== null);
+  const cells = [...heading.closest("table").rows].map((row) => row.cells[heading.cellIndex]);
+  if (cells.some((cell) => "order" in cell.dataset)) for (const cell of cells) cell.classList.add("number");
 }

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-import jinja2
-
 PALETTE = ("#1f5fa8", "#d9822b", "#2e8b57", "#b5446e", "#7a5cc6", "#1b9aaa", "#8c6d31", "#66707a")
 
 
@@ -29,6 +27,7 @@ class Figure:
     data: list[dict[str, Any]]
     layout: dict[str, Any]
     wide: bool = False
+    slices: dict[str, Any] | None = None  # of a timeline, from which the page makes `data` at each zoom
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,11 @@ def label(text: object) -> str:
 
 
 def render(page: Page) -> str:
+    import jinja2
+
     own = files("stg.pages")
-    template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string((own / "page.html").read_text("utf-8"))
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    template = environment.from_string((own / "page.html").read_text("utf-8"))
     plotly = (files("plotly") / "package_data/plotly.min.js").read_text("utf-8")
     return template.render(page=page, plotly=plotly, palette=PALETTE, script=(own / "page.js").read_text("utf-8"))

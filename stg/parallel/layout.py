@@ -6,7 +6,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.model.graph import BATCH, SEQUENCE, SLOTS, Tensor
 from stg.model.model import Model
 from stg.parallel.mesh import Mesh

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.model.graph import SEQUENCE, SLOTS, Backward, Block, Op, Role, Tensor
 from stg.model.ops import KINDS
 from stg.parallel.layout import Layout, Plan, route

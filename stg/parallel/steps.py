@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.model.graph import Op, Tensor
 from stg.model.ops import flops
 from stg.model.sizes import Number

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.hardware.placement import Placement
 from stg.proof.arrays import Array
 from stg.trace.template import ints

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.parallel.shard import EXPERT_GROUP
 from stg.parallel.steps import Reshard, Shift, Value
 from stg.proof.arrays import Array

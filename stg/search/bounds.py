@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.model.graph import Block
 from stg.model.model import Model
 from stg.parallel.schedules import SPLIT_BACKWARD, V_SHAPED

@@ -17,7 +17,7 @@ class Breakdown:
     idle_ns: int  # the rest: only CPU or memory nodes run
 
 
-def _covered_ns(starts: Ints, ends: Ints) -> int:
+def covered_ns(starts: Ints, ends: Ints) -> int:
     """The length of a union of intervals."""
     order = np.argsort(starts, kind="stable")
     starts, reach = starts[order], np.maximum.accumulate(ends[order])
@@ -31,7 +31,7 @@ def breakdown_of(timeline: Timeline) -> Breakdown:
     computing = on_gpu & (template.kind == Kind.COMPUTE)
     active = computing | (on_gpu & np.isin(template.kind, (Kind.SEND, Kind.RECV, Kind.COLLECTIVE)))
     finish_ns = int(ends.max(initial=0))
-    compute_ns = _covered_ns(starts[computing], ends[computing])
-    active_ns = _covered_ns(starts[active], ends[active])
-    working_ns = _covered_ns(np.maximum(starts, timeline.met_ns)[active], ends[active])
+    compute_ns = covered_ns(starts[computing], ends[computing])
+    active_ns = covered_ns(starts[active], ends[active])
+    working_ns = covered_ns(np.maximum(starts, timeline.met_ns)[active], ends[active])
     return Breakdown(finish_ns, compute_ns, active_ns - compute_ns, active_ns - working_ns, finish_ns - active_ns)

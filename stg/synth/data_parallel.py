@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.model.model import Layer
 from stg.parallel.buckets import Bucket
 from stg.parallel.schedules import Pass

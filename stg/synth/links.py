@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.hardware.network_cost import Span, collective_ns, message_ns, span_of
 from stg.hardware.placement import Placement
 from stg.parallel.mesh import Mesh

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import accumulate, chain, product
 from operator import add
 from typing import Any
@@ -28,16 +28,14 @@ class Memory:
         return sum(vars(self).values())
 
 
-def _pass_footprint(setup: Setup, lowered: LoweredLayers, stage: int, kind: PassKind) -> Footprint:
-    """From the arrival of its input to the departure of its output."""
+def pass_footprints(setup: Setup, lowered: LoweredLayers, stage: int, kind: PassKind) -> list[Footprint]:
+    """Of the arrival of its input, each of its layers, and the departure of its output."""
     layers = setup.stages[stage]
     before = lowered(setup.stages[stage - 1][-1]).output_bytes if stage else 0
     after = lowered(layers[-1]).output_bytes
     received, sent = {"forward": (before, after), "weights": (0, 0)}.get(kind, (after, before))
-    footprint = Footprint(received, received)
-    for layer in layers if kind == "forward" else reversed(layers):
-        footprint = footprint.then(lowered(layer).pieces[kind].footprint)
-    return footprint.then(Footprint(0, -sent))
+    own = (lowered(layer).pieces[kind].footprint for layer in setup.layers_of(stage, kind))
+    return [Footprint(received, received), *own, Footprint(0, -sent)]
 
 
 def _activations_bytes(setup: Setup, lowered: LoweredLayers, pipeline_rank: int) -> int:
@@ -47,7 +45,7 @@ def _activations_bytes(setup: Setup, lowered: LoweredLayers, pipeline_rank: int)
     kinds: list[PassKind] = ["forward", "backward"]
     kinds += ["inputs", "weights"] if name in SPLIT_BACKWARD else []
     slots = product(setup.stages_of(pipeline_rank), kinds)
-    footprints = tuple((slot, _pass_footprint(setup, lowered, *slot)) for slot in slots)
+    footprints = tuple((slot, reduce(Footprint.then, pass_footprints(setup, lowered, *slot))) for slot in slots)
     microbatches = min(setup.microbatches, telling)
     return _peak_bytes(footprints, name, pipeline_rank, strategy.pp, strategy.vpp, microbatches, setup.pairs_passes)
 

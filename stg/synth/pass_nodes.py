@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.model.graph import Role
 from stg.parallel.schedules import PassKind
 from stg.parallel.steps import Reshard, Shift, Value

@@ -12,7 +12,7 @@ from functools import partial
 
 import numpy as np
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.hardware.network_cost import message_ns
 from stg.hashing import mix
 from stg.model.graph import SLOTS, Block

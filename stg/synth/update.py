@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.parallel.buckets import Member
 from stg.synth.holdings import Holdings, offloaded_bytes, optimizer_state_bytes, shard_count
 from stg.synth.kernel_times import cast_bytes, streaming_work

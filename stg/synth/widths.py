@@ -6,7 +6,7 @@ itself narrow if only such products read it, directly or through a tensor-parall
 
 from collections import defaultdict
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.model.graph import Role
 from stg.parallel.steps import Compute, Reshard, ShardedBlock, Step, Value
 from stg.synth.setup import Setup

@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from stg.collective import Collective
+from stg.collectives import Collective
 from stg.trace.chakra_schema import Attribute, GlobalMetadata, Node, RawNodes
 from stg.trace.template import Ints, Kind, Template, Work, ints
 
@@ -23,7 +23,7 @@ FIRST_DIMENSION = "first dimension"  # in `Work.lacks`: `involved_dim` leaves it
 _NODES_PER_PARSE = 4096
 _MAX_MICROS = 2**62 // 1000
 _WANTED = frozenset(
-    {"is_cpu_op", "num_ops", "tensor_size", "op_class", "inputs", "outputs", "pg_name"}
+    {"is_cpu_op", "num_ops", "flops", "tensor_size", "op_class", "inputs", "outputs", "pg_name"}
     | {"comm_type", "comm_size", "comm_src", "comm_dst", "comm_tag", "involved_dim"}
 )
 
@@ -260,5 +260,6 @@ class _Describer:
         work = Work(
             "", kind, stream, size_bytes, flops, op_class, "", collective, slot, on_cpu=on_cpu, lacks=frozenset(lacks)
         )
+        work = replace(work, unscaled_flops=number("flops")) if "flops" in values else work
         self.known[key] = _Described(self.works.setdefault(work, len(self.works)), tag, tuple(blanks))
         return self.known[key]

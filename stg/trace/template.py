@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stg.collective import Collective
+from stg.collectives import Collective
 
 Ints = NDArray[np.int64]
 

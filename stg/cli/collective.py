@@ -1,0 +1,31 @@
+from typing import Annotated
+
+import typer
+
+from stg.cli.formats import FileFlag, FormatFlag, TracePaths, output_of
+from stg.cli.output import JsonFlag, progress
+from stg.cli.shared_flags import StepFlag, TopologyFlag
+
+NAME = "collective"
+EXAMPLE = "stg collective profiles/ --operation all_reduce"
+
+
+def command(
+    paths: TracePaths,
+    operation: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one, such as all_reduce.")] = None,
+    step: StepFlag = None,
+    topology: TopologyFlag = None,
+    form: FormatFlag = None,
+    file: FileFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a trace's communication: bandwidths, waiting, and who sends to whom."""
+    from stg.api.reporting import collectives_with_page
+
+    output, options = (
+        output_of(form, file, as_json, paths),
+        {"operation": operation, "step": step, "topology": topology},
+    )
+    with progress("Reading") as update:
+        result, page = collectives_with_page(paths, output.format == "html", update, **options)
+    output.give(result, page, result.collectives)

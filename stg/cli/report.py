@@ -1,0 +1,24 @@
+from stg.cli.formats import FileFlag, FormatFlag, TopFlag, TracePaths, output_of
+from stg.cli.output import JsonFlag, progress
+from stg.cli.shared_flags import StepFlag, TopologyFlag
+
+NAME = "report"
+EXAMPLE = "stg report profiles/ -o report.html"
+
+
+def command(
+    paths: TracePaths,
+    top: TopFlag = "10",
+    step: StepFlag = None,
+    topology: TopologyFlag = None,
+    form: FormatFlag = None,
+    file: FileFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show where the time of a bundle or a capture goes, and what could save some."""
+    from stg.api.reporting import report_with_page
+
+    output = output_of(form, file, as_json, paths)
+    with progress("Reading") as update:
+        result, page = report_with_page(paths, output.format == "html", update, top=top, step=step, topology=topology)
+    output.give(result, page, result.top_kernels)

@@ -1,0 +1,1 @@
+"""Analyses of any trace, real or synthetic, and their views as text and HTML."""

@@ -1,0 +1,88 @@
+"""What a rank did and when, in columns. Captures and simulated bundles both become this."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from stg.hardware.placement import Placement
+from stg.hardware.topology import Device
+from stg.reports.traffic import Flows
+from stg.trace.template import Ints
+
+# A memset keeps the GPU's cores busy, so it counts as compute; but it is no kernel. Nor is an op on the CPU.
+Role = Literal["kernel", "communication", "copy", "memset", "cpu", "cpu communication"]
+COMPUTING, COMMUNICATING = ("kernel", "memset", "cpu"), ("communication", "cpu communication")
+
+
+class Activity(NamedTuple):
+    name: str
+    role: Role
+    op_class: str
+    stream: str
+    flops: int = 0  # 0 if unknown
+    size_bytes: int = 0
+    dtype: str = ""
+
+
+class PassBar(NamedTuple):
+    start_ns: int
+    end_ns: int
+    kind: str
+    label: str
+
+
+@dataclass(eq=False)
+class RankEvents:
+    ranks: list[int]  # that all did just this
+    activities: list[Activity]
+    activity: Ints
+    start_ns: Ints  # from the rank's own start
+    end_ns: Ints
+    duration_ns: int
+    launches: dict[str, float] = field(default_factory=dict)
+    stage: int | None = None  # the pipeline rank
+    passes: list[PassBar] = field(default_factory=list)
+    memory: list[tuple[int, int]] = field(default_factory=list)  # times, and the bytes in use
+
+    def having(self, *roles: str) -> np.typing.NDArray[np.bool_]:
+        return np.array([one.role in roles for one in self.activities], bool)[self.activity]
+
+
+@dataclass
+class CallTotals:
+    """Of the calls of one operation and size in one kind of group, summed over the ranks."""
+
+    count: int = 0
+    time_ns: int = 0
+    waiting_ns: int | None = None
+    moving_ns: int = 0  # by which bandwidth is worked out
+    blame_ns: Counter[int] = field(default_factory=Counter)  # by rank: how long others waited for it
+
+
+class CallKey(NamedTuple):
+    operation: str
+    group: str
+    members: int | None
+    size_bytes: int | None
+
+
+@dataclass
+class Facts:
+    """What is known of the trace as a whole. A source fills it in as it yields its ranks."""
+
+    name: str
+    synthetic: bool = False
+    origin: str = ""
+    device_name: str = ""
+    device: Device | None = None
+    dtype: str = ""
+    placement: Placement | None = None
+    steps: int = 1
+    tokens: int | None = None
+    peak_memory_bytes: int | None = None
+    critical_path: list[tuple[int, str, str, int]] = field(default_factory=list)  # rank, name, class and time
+    calls: dict[CallKey, CallTotals] = field(default_factory=dict)
+    traffic: list[tuple[str, Flows]] = field(default_factory=list)  # with their operation
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,247 @@
+"""A Chakra bundle's ranks, with the times that ASTRA-sim's rules give them."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stg.astra.inspection import inspect
+from stg.astra.node_checks import MEMORY_KINDS
+from stg.astra.rules import SlotRules
+from stg.astra.workload import NETWORK, SYSTEM, Workload, read_workload
+from stg.bundle.folder import GENERATOR
+from stg.captures.attribution import COMMUNICATION
+from stg.captures.op_costs import class_of
+from stg.errors import InputError, TraceError, listing
+from stg.hardware.placement import Dimension, Placement
+from stg.hardware.topology import Tier, load_topology
+from stg.reports.critical_path import Causes, walk
+from stg.reports.events import Activity, CallKey, CallTotals, Facts, RankEvents, Role
+from stg.reports.passes import Passes
+from stg.reports.traffic import flows_of
+from stg.sim.engine import run_trace
+from stg.sim.run import NEVER, Run, Timeline
+from stg.trace.template import Ints, Kind, Template, Work, ints
+from stg.trace.trace import Cohort, Progress, Trace, make_cohorts, rows_by_key
+
+_REPEATS = re.compile(r"\bmb\d+\.|(?<=\blayer)\d+|(?<=\bbucket)\d+|(?<=\bstage)\d+")
+
+
+def bundle_events(
+    folder: Path, prefix: str | None, facts: Facts, topology: str | None, with_path: bool, progress: Progress | None
+) -> Iterator[RankEvents]:
+    workload, manifest = read_workload(folder, prefix, {}, None, None, progress), _manifest(folder)
+    if not {SYSTEM, NETWORK} <= set(workload.files) and len(workload.traces) > 1:
+        workload = read_workload(folder, prefix, {}, None, load_topology(topology or "nvl72"))
+    trace, run = _simulated(workload, facts)
+    passes = Passes(folder, facts) if "job" in manifest else None
+    if imported := manifest.get("import"):
+        facts.steps, facts.synthetic = imported.get("steps", 1), not imported.get("measured", True)
+        facts.origin += ", from a capture"
+    facts.synthetic |= bool(passes)
+    facts.placement = _placement(workload, passes)
+    idle, purposes = set(manifest.get("idle_ranks", ())), manifest.get("groups", {})
+    calls = _Calls(facts, trace, {int(number): _purpose(group["purposes"]) for number, group in purposes.items()})
+    for cohort in trace.cohorts:
+        calls.add_traffic(cohort)
+        for rows in rows_by_key(run.class_of_rank[cohort.ranks, None]):
+            alike = cohort.subset(rows)
+            if ranks := [rank for rank in alike.ranks.tolist() if rank not in idle]:
+                timeline = _without_early_receives(run.timeline(ranks[0]))
+                activities, activity = _activities(cohort.template)
+                works = np.flatnonzero(activity >= 0)
+                times_ns = (timeline.start_ns[works], timeline.finish_ns[works], int(timeline.finish_ns.max()))
+                events = RankEvents(ranks, activities, activity[works], *times_ns)
+                calls.add_times(alike, timeline)
+                if passes:
+                    passes.describe(events, cohort.template, timeline)
+                yield events
+    calls.blame()
+    if with_path:
+        facts.critical_path = _critical_path(trace, run)
+
+
+def _without_early_receives(timeline: Timeline) -> Timeline:
+    """A receive with no dependency, such as a relay's, is open from time 0. It counts from when its message leaves."""
+    start_ns, entries = timeline.start_ns.copy(), ints(timeline.template.entries)
+    early = entries[(timeline.template.kind[entries] == Kind.RECV) & (timeline.met_ns[entries] != NEVER)]
+    start_ns[early] = timeline.met_ns[early]
+    return replace(timeline, start_ns=start_ns)
+
+
+def _purpose(purposes: list[str]) -> str:
+    """The groups for a few scalars of each step coincide with others, once they are split by tier."""
+    return ", ".join([one for one in purposes if one not in ("all ranks", "model parallel")] or purposes[-1:])
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, RecursionError):
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        return manifest if isinstance(manifest, dict) and manifest.get("generator") == GENERATOR else {}
+    return {}
+
+
+def _simulated(workload: Workload, facts: Facts) -> tuple[Trace, Run]:
+    inspection, trace = inspect(workload, need_times=True), workload.trace
+    faults = [finding.message for finding in inspection.findings if finding.severity == "error"]
+    if trace and trace.ranks == 1 and trace.cohorts[0].template.duration_ns.any():
+        # ASTRA-sim cannot run one rank, but a converted capture is often just that.
+        template = trace.cohorts[0].template
+        alone = make_cohorts(
+            template.with_works({n: {"slot": -1} for n in range(len(template.works))}), ints([0]), {}, {}
+        )
+        if (run := run_trace(Trace(tuple(alone), {}), SlotRules())).finished:
+            facts.origin, facts.warnings = "replayed from its own durations", faults[:3]
+            return trace, run
+    if faults or trace is None or inspection.run is None:
+        raise TraceError(f"{workload.folder} would not finish: {faults[0]}\nstg validate has all the findings.")
+    if inspection.unmodelled or not workload.settings.network:
+        lacking = listing(inspection.unmodelled, "or") or "a bundle of one rank with no durations"
+        raise InputError(f"stg's engine does not model {lacking}, so cannot time {workload.folder}")
+    facts.origin = "simulated under ASTRA-sim's rules"
+    facts.warnings += [
+        one.message for one in inspection.findings if one.severity == "warning" or one.code == "settings-made"
+    ]
+    return trace, inspection.run
+
+
+def _placement(workload: Workload, passes: Passes | None) -> Placement | None:
+    """With the bandwidths that the bundle's network file has now."""
+    if not (network := workload.settings.network):
+        return None
+    own = [dimension.tier.name for dimension in passes.setup.placement.dimensions] if passes else []
+    names = own if len(own) == len(network.counts) else [f"dimension {n}" for n in range(len(network.counts))]
+    rates = (bandwidth * 2**30 / 1e9 for bandwidth in network.bandwidths)
+    dimensions = (
+        Dimension(Tier(n, "switch", rate, 0), size, rate)
+        for n, size, rate in zip(names, network.counts, rates, strict=True)
+    )
+    return Placement(tuple(dimensions), network.counts[0], None)
+
+
+def _operation(work: Work, name: str) -> str:
+    replayed = re.search(r"\[replayed (\w+)\]$", name)
+    return replayed[1] if replayed else work.kind.name.lower() if work.collective is None else work.collective.label
+
+
+def _activity(work: Work, name: str, cpu_only: bool) -> Activity | None:
+    role: Role = "kernel"
+    op_class, flops = work.op_class or class_of("", name), work.unscaled_flops or work.flops
+    if work.kind in (Kind.SEND, Kind.RECV, Kind.COLLECTIVE):
+        stream = "receives" if work.kind is Kind.RECV else "communication"
+        return Activity(name or _operation(work, name), "communication", COMMUNICATION, stream)
+    if work.kind in MEMORY_KINDS or name.startswith("Memcpy"):
+        role, op_class = "copy", "memcpy"
+    elif op_class == "memset" or name.startswith("Memset"):
+        role, op_class = "memset", "memset"
+    elif work.kind is not Kind.COMPUTE or op_class in ("host", "idle") or (work.on_cpu and not cpu_only):
+        return None
+    return Activity(name or op_class, "cpu" if work.on_cpu else role, op_class, work.stream, flops, work.size_bytes)
+
+
+@lru_cache(maxsize=8)
+def _activities(template: Template) -> tuple[list[Activity], Ints]:
+    """The distinct ones, whatever their layer and microbatch; and each node's, or -1 for a node that is no work."""
+    cpu_only = all(work.on_cpu or work.op_class == "idle" for work in template.works if work.kind is Kind.COMPUTE)
+    numbers: dict[Activity, int] = {}
+
+    @cache
+    def number(work: int, name: str) -> int:
+        activity = _activity(template.works[work], name, cpu_only)
+        return -1 if activity is None else numbers.setdefault(activity, len(numbers))
+
+    names = _REPEATS.sub("", "\0".join(name.replace("\0", "") for name in template.scopes)).split("\0")
+    nodes = ints(list(map(number, template.work.tolist(), map(names.__getitem__, template.scope.tolist()))))
+    return list(numbers), nodes
+
+
+class _Calls:
+    def __init__(self, facts: Facts, trace: Trace, purposes: dict[int, str]) -> None:
+        self.facts, self.trace, self.purposes = facts, trace, purposes
+        self.waits: dict[tuple[CallKey, int], list[tuple[int, int, int, int]]] = defaultdict(list)
+
+    def talks(self, template: Template) -> Iterator[tuple[Work, str, Ints]]:
+        for number, work in enumerate(template.works):
+            if work.slot >= 0:
+                nodes = np.flatnonzero(template.work == number)
+                yield work, _operation(work, template.name(int(nodes[0]))), nodes
+
+    def add_traffic(self, cohort: Cohort) -> None:
+        members = cache(lambda slot: [np.sort(self.trace.groups[n].members) for n in cohort.groups[:, slot].tolist()])
+        for work, operation, nodes in self.talks(cohort.template):
+            if work.kind is Kind.SEND:
+                sizes = np.full(len(cohort.ranks), work.size_bytes * len(nodes))
+                self.facts.traffic.append(("send", (cohort.ranks, cohort.peers[:, work.slot], sizes)))
+            elif work.kind is Kind.COLLECTIVE:
+                for rows in rows_by_key(ints([[len(one)] for one in members(work.slot)])):
+                    groups = ints([members(work.slot)[row] for row in rows.tolist()])
+                    if groups.shape[1] > 1:
+                        self.facts.traffic += flows_of(
+                            operation, cohort.ranks[rows], groups, work.size_bytes, len(nodes)
+                        )
+
+    def add_times(self, alike: Cohort, timeline: Timeline) -> None:
+        for work, operation, nodes in self.talks(alike.template):
+            start_ns, met_ns = timeline.start_ns[nodes], timeline.met_ns[nodes]
+            time_ns, waiting_ns = (
+                int((timeline.finish_ns[nodes] - start_ns).sum()),
+                int((met_ns - start_ns).clip(0).sum()),
+            )
+            is_collective = work.kind is Kind.COLLECTIVE
+            ids = alike.groups[:, work.slot] if is_collective else np.full(len(alike.ranks), -1)
+            for group, first, ranks in zip(
+                *(column.tolist() for column in np.unique(ids, True, False, True)), strict=True
+            ):
+                size = len(self.trace.groups[group].members) if is_collective else 2
+                label = f"{self.purposes.get(group) or 'group'} ({size})" if is_collective else "point to point"
+                key = CallKey(operation, label, size if size > 1 else None, work.size_bytes or None)
+                totals = self.facts.calls.setdefault(key, CallTotals())
+                totals.count, totals.time_ns = totals.count + len(nodes) * ranks, totals.time_ns + time_ns * ranks
+                if (met_ns != NEVER).all() or work.kind is Kind.SEND:
+                    totals.waiting_ns = (totals.waiting_ns or 0) + waiting_ns * ranks
+                if is_collective:
+                    self.waits[key, group].append((waiting_ns, int(alike.ranks[first]), ranks, time_ns - waiting_ns))
+                else:
+                    totals.moving_ns += time_ns * ranks
+
+    def blame(self) -> None:
+        """In each group, the others waited for the member that waited least.
+
+        That one may find their messages there already, so the longest transfer is the true one.
+        """
+        for (key, _), members in self.waits.items():
+            totals = self.facts.calls[key]
+            totals.blame_ns[min(members)[1]] += sum(waiting_ns * ranks for waiting_ns, _, ranks, _ in members)
+            totals.moving_ns += max(moving_ns for *_, moving_ns in members) * sum(member[2] for member in members)
+
+
+def _critical_path(trace: Trace, run: Run) -> list[tuple[int, str, str, int]]:
+    of_class = cache(lambda number: Causes(run.histories[number].timeline()))
+
+    @cache
+    def partners_in(rank: int, kind: Kind, slot: int) -> list[int]:
+        _, groups, peers = trace.rank(rank)
+        members = trace.groups[groups[slot]].members if kind is Kind.COLLECTIVE else ints([peers[slot]])
+        return list(members[np.unique(run.class_of_rank[members], return_index=True)[1]])
+
+    def template_of(rank: int) -> Template:
+        return trace.cohorts[int(trace.cohort_of_rank[rank])].template
+
+    def partners(rank: int, node: int) -> list[int]:
+        work = template_of(rank).work_of(node)
+        return partners_in(rank, work.kind, work.slot)
+
+    last = run.representatives[max(range(len(run.histories)), key=lambda number: run.histories[number].end_ns)]
+    path = []
+    for rank, node, time_ns in walk(last, lambda rank: of_class(int(run.class_of_rank[rank])), partners):
+        work, name = template_of(rank).work_of(node), _REPEATS.sub("", template_of(rank).name(node))
+        op_class = COMMUNICATION if work.slot >= 0 else "host" if work.on_cpu and not work.op_class else work.op_class
+        path.append((rank, name, op_class or class_of("", name), time_ns))
+    return path

@@ -1,0 +1,69 @@
+"""For a bundle that stg generated: which nodes are which pass, and the memory in use as they run."""
+
+from pathlib import Path
+
+import numpy as np
+
+from stg.reports.events import Facts, PassBar, RankEvents
+from stg.sim.run import Timeline
+from stg.synth.memory import pass_footprints
+from stg.synth.pieces import by_layer
+from stg.synth.prediction import Prediction
+from stg.synth.request import read_request
+from stg.synth.setup import make_setup
+from stg.synth.strategy import stated_strategy
+from stg.trace.template import Kind, Template, ints
+
+
+class Passes:
+    def __init__(self, folder: Path, facts: Facts) -> None:
+        request = read_request({}, folder / "manifest.json")
+        self.setup = make_setup(request, stated_strategy(request.job))
+        self.prediction, self.facts = Prediction(self.setup), facts
+        facts.device, facts.dtype = request.topology.device, request.job.dtype
+        facts.device_name, facts.tokens = facts.device.name, request.global_batch * request.seq_len
+        facts.peak_memory_bytes = self.prediction.memory.peak_bytes
+
+    def describe(self, events: RankEvents, template: Template, timeline: Timeline) -> None:
+        """A pass's kernels come in a row, and the job says how many each of its layers has."""
+        setup, blocks = self.setup, self.prediction.blocks
+        events.stage = rank = int(setup.mesh.coordinate("pp", ints(events.ranks[:1]))[0])
+        computing = np.flatnonzero(template.kind == Kind.COMPUTE)
+        kernels = computing[[template.name(node).startswith("mb") for node in computing.tolist()]]
+        counts = {
+            (block, kind): int((piece.template.kind == Kind.COMPUTE).sum())
+            for block, lowered in blocks.items()
+            for kind, piece in lowered.pieces.items()
+        }
+        turns = setup.turns(rank, setup.microbatches)
+        sizes = {
+            (s, kind): [counts[layer.block, kind] for layer in setup.layers_of(s, kind)]
+            for turn in turns
+            for s, _, kind in turn
+        }
+        if sum(sum(sizes[stage, kind]) for turn in turns for stage, _, kind in turn) != len(kernels):
+            warning = (
+                "the traces are not those that this stg writes for their manifest, so passes and memory are left out"
+            )
+            self.facts.warnings += [warning] * (warning not in self.facts.warnings)
+            return
+        starts_ns, ends_ns = timeline.start_ns[kernels].tolist(), timeline.finish_ns[kernels].tolist()
+        footprints = {slot: pass_footprints(setup, by_layer(blocks), *slot) for slot in sizes}
+        memory = self.prediction.memories[rank * len(self.prediction.memories) // setup.strategy.pp]
+        level, done = memory.peak_bytes - memory.activations_bytes, 0
+        events.memory.append((0, level))
+        for turn in turns:
+            first = done
+            for stage, _, kind in turn:
+                for size, footprint in zip([0, *sizes[stage, kind], 0], footprints[stage, kind], strict=True):
+                    done += size
+                    now_ns = ends_ns[done - 1] if done > first else starts_ns[min(done, len(kernels) - 1)]
+                    events.memory += [
+                        (now_ns, level + footprint.peak_bytes),
+                        (now_ns, level := level + footprint.net_bytes),
+                    ]
+            if done > first:
+                kind_text = turn[0].kind if len(turn) == 1 else "forward and backward"
+                label = "+".join(str(one.microbatch) for one in turn)
+                events.passes.append(PassBar(starts_ns[first], ends_ns[done - 1], kind_text, label))
+        events.memory.append((events.duration_ns, level))

@@ -1,0 +1,73 @@
+"""The bytes that ranks send each other. Collectives are taken to go round a ring, and all-to-alls directly."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from stg.collectives import Collective
+from stg.hardware.placement import Placement
+from stg.trace.template import Ints, ints
+
+Flows = tuple[Ints, Ints, Ints]
+_RINGS = ("all_reduce", "all_gather", "reduce_scatter")
+
+
+def flows_of(
+    operation: str, sources: Ints, members: Ints, size_bytes: int, calls: int, splits: Sequence[int] = ()
+) -> Iterator[tuple[str, Flows]]:
+    """`members` has a sorted row for each source."""
+    count, rows = members.shape[1], np.arange(len(sources))
+    places = (members == sources[:, None]).argmax(axis=1)
+    if operation == "all_to_all":
+        for step in range(1, count):
+            targets = (places + step) % count
+            sizes = ints(splits)[targets] if len(splits) == count else np.full(len(rows), size_bytes // count)
+            yield operation, (sources, members[rows, targets], sizes * calls)
+        return
+    if operation in _RINGS:
+        collective = Collective[operation.upper()]
+        size_bytes = collective.ring_steps(count) * collective.message_bytes(size_bytes, count)
+    elif operation in ("broadcast", "reduce"):
+        rows = rows[places < count - 1]  # a chain, whose root the traces do not name
+    else:
+        return
+    yield operation, (sources[rows], members[rows, (places[rows] + 1) % count], np.full(len(rows), size_bytes * calls))
+
+
+def summed(flows: Sequence[Flows]) -> Flows:
+    """One entry for each pair."""
+    if not flows:
+        return ints([]), ints([]), ints([])
+    sources, targets, sizes = (np.concatenate(column) for column in zip(*flows, strict=True))
+    pairs, which = np.unique(sources << 32 | targets, return_inverse=True)
+    totals = np.zeros(len(pairs), np.int64)
+    np.add.at(totals, which, sizes)
+    return pairs >> 32, pairs & (2**32 - 1), totals
+
+
+def tier_loads(flows: Flows, placement: Placement) -> list[dict[str, object]]:
+    """A message loads the outermost tier in which its ranks differ."""
+    sources, targets, sizes = flows
+    differs = placement.coordinates(sources) != placement.coordinates(targets)
+    outermost = (differs * np.arange(len(placement.dimensions))).max(axis=1, initial=0)
+    names, loads = [dimension.tier.name for dimension in placement.dimensions], []
+    for name in dict.fromkeys(names):
+        own = np.isin(outermost, [number for number, other in enumerate(names) if other == name])
+        busiest = float(np.bincount(sources[own], sizes[own]).max(initial=0))
+        rate = sum(one.bytes_per_ns for one in placement.dimensions if one.tier.name == name)
+        loads.append(
+            {
+                "tier": name,
+                "bytes": int(sizes[own].sum(dtype=float)),
+                "busiest_rank_bytes": int(busiest),
+                "busy_us": busiest / rate / 1e3,
+            }
+        )
+    return loads
+
+
+def bandwidth_bytes(operation: str, size_bytes: int, members: int) -> tuple[float, float]:
+    """The bytes by which nccl-tests work out algorithm and bus bandwidth."""
+    whole = size_bytes * (members if operation == "all_gather" else 1)
+    share = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}.get(operation)
+    return whole, whole * share * (members - 1) / members if share else whole

@@ -1,0 +1,266 @@
+"""Results as pages, which become HTML or text."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from stg.pages.page import Cell, Page, Section, Table
+from stg.reports import figures
+from stg.reports.results import Collectives, Comparison, Report
+from stg.reports.summary import FEW_RANKS, Row, Summary, likeness
+from stg.units import counted, disk_text, flops_text, memory_text, time_text
+
+MAX_RANK_ROWS = 64
+Column = tuple[str, Callable[[Any], str]]
+
+
+def _time(microseconds: float) -> str:
+    return time_text(microseconds * 1e3)
+
+
+def _rate(bytes_per_s: float) -> str:
+    return f"{disk_text(bytes_per_s)}/s"
+
+
+_share, _count = "{:.1%}".format, "{:,.0f}".format
+
+
+def table_of(rows: Sequence[Row], columns: Mapping[str, Column], absent: str = "unknown") -> Table:
+    def cell(value: Any, shown: Callable[[Any], str]) -> Cell:
+        return Cell(absent) if value is None else Cell(shown(value), None if isinstance(value, str) else value)
+
+    return Table(
+        [name for name, _ in columns.values()],
+        [[cell(row[key], shown) for key, (_, shown) in columns.items()] for row in rows],
+    )
+
+
+def _breakdown_columns(duration_us: float) -> dict[str, Column]:
+    def aligned(microseconds: float) -> str:
+        return time_text(microseconds * 1e3, duration_us * 1e3)
+
+    return {key: (name.replace("communication", "comm"), aligned) for key, (name, _) in figures.PARTS.items()}
+
+
+def _advice(recommendations: Sequence[Row]) -> Section:
+    bullets = [
+        f"{row['finding']}. {row['advice']} "
+        f"Saves at most {_time(row['max_saving_us'])} ({row['max_saving_share']:.0%})."
+        for row in recommendations
+    ]
+    text = (
+        "For the average rank. The savings overlap, so do not add up."
+        if bullets
+        else "Nothing stands out by 2% of the time."
+    )
+    return Section("Recommendations", [text], bullets=bullets)
+
+
+def _warnings(warnings: Sequence[str], drawn: bool) -> list[Section]:
+    return [Section("Warnings", bullets=warnings)] if warnings and drawn else []
+
+
+def _ranks_section(report: Report, drawn: bool) -> Section:
+    alike: dict[object, list[Row]] = defaultdict(list)
+    for row in report.ranks:
+        alike[row["rank"] if len(report.ranks) <= FEW_RANKS else likeness(row)].append(row)
+    groups = sorted(
+        sorted(alike.values(), key=lambda own: -own[0]["compute_us"])[:MAX_RANK_ROWS], key=lambda own: own[0]["rank"]
+    )
+    rows = [own[0] | {"ranks": figures.ranks_label([row["rank"] for row in own])} for own in groups]
+    parts = _breakdown_columns(report.duration_us)
+    aligned = parts["idle_us"][1]
+    columns = {
+        "ranks": ("", str),
+        "duration_us": ("duration", aligned),
+        **parts,
+        "overlapped_comm_us": ("hidden comm", aligned),
+    }
+    text = ["Ranks within about 2% of each other share a row, which is the first one's."] * (
+        len(rows) < len(report.ranks)
+    )
+    text += [f"These are the {MAX_RANK_ROWS} rows with the most compute; JSON has all ranks."] * (
+        len(alike) > len(rows)
+    )
+    bars = [figures.breakdown_bars([row["ranks"] for row in rows], rows)] if drawn else []
+    return Section("Where the time goes", text, bars, table_of(rows, columns))
+
+
+def _timelines(summary: Summary) -> list[Section]:
+    shown = sorted(summary.shown.values(), key=lambda events: events.ranks[0])
+    zoom = "Drag to zoom, and double-click to see all."
+    sections = []
+    if all(events.passes for events in shown):
+        text = f"Each bar is a pass, with the number of its microbatch. {zoom}"
+        sections.append(Section("Schedule", [text], [figures.schedule_timeline(shown)]))
+    text = "Ranks that are alike share a row, and each starts at 0. " * (len(summary.ranks) > 1) + zoom
+    sections.append(Section("Timeline", [text], [figures.stream_timeline(shown)]))
+    if all(events.memory for events in shown):
+        sections.append(Section("Memory over time", ["By the model of stg estimate."], [figures.memory_lines(shown)]))
+    return sections
+
+
+def report_page(report: Report, summary: Summary, drawn: bool) -> Page:
+    highlights = [(_time(report.duration_us), "duration" + f" of {report.steps} steps" * (report.steps > 1))]
+    for value, shown, meaning in (
+        (report.gpu_utilisation, _share, "GPU utilisation, communication included"),
+        (summary.mean_us("compute_us") / report.duration_us if report.duration_us else None, _share, "in compute"),
+        (report.kernel_count, _count, f"kernels, {report.comm_kernel_count:,} of them communication"),
+        (report.pipeline_bubble if summary.is_pipelined else None, _share, "pipeline bubble"),
+        (report.peak_memory_bytes, memory_text, "peak memory"),
+    ):
+        highlights += [] if value is None else [(shown(value), meaning)]
+    subtitle = f"{counted(len(report.ranks), 'rank')}{f' of {report.device}' * bool(report.device)}, {report.origin}"
+    sections = [*_warnings(report.warnings, drawn), _ranks_section(report, drawn)]
+    sections += _timelines(summary) if drawn and report.duration_us else []
+    kernel: dict[str, Column] = {"count": ("calls", _count), "time_us": ("time", _time), "share": ("share", _share)}
+    kernel |= {"flops_per_s": ("achieved", lambda rate: f"{flops_text(rate)}/s")}
+    summed = ["Summed over the ranks."] * (len(report.ranks) > 1)
+    sections.append(
+        Section("Kernel classes", summed, table=table_of(report.kernel_classes, {"name": ("class", str)} | kernel, ""))
+    )
+    named: dict[str, Column] = {"class": ("class", str), "name": ("kernel", str)}
+    sections.append(Section("Top kernels", table=table_of(report.top_kernels, kernel | named, "")))
+    moves = [
+        row | {"rate": (row["bytes"] and row["time_us"] and row["bytes"] / row["time_us"] * 1e6) or None}
+        for row in report.memory_transfers
+    ]
+    columns: dict[str, Column] = {"name": ("", str), "count": kernel["count"], "bytes": ("bytes", memory_text)}
+    sections.append(
+        Section(
+            "Memory transfers", table=table_of(moves, columns | {"time_us": ("time", _time), "rate": ("rate", _rate)})
+        )
+    )
+    if launches := report.launch_overhead:
+        text = (
+            f"A rank makes {launches['launches']:,.0f} launches in {_time(launches['launch_time_us'])}. "
+            f"The GPU idles for {_time(launches['starved_us'])} until a launch, and then starts in a median of "
+            f"{_time(launches['latency_us'])}. {launches['short_kernels']:,.0f} kernels take under 10 us."
+        )
+        sections.append(Section("Launch overhead", [text]))
+    if (path := report.critical_path)["time_us"]:
+        parts = ", ".join(f"{row['class']} {row['time_us'] / path['time_us']:.1%}" for row in path["classes"][:6])
+        text = f"{counted(path['nodes'], 'node')} on {figures.ranks_label(path['ranks'])}: {parts}."
+        sections.append(
+            Section("Critical path", [text], table=table_of(path["top"][:5], {"time_us": ("time", _time)} | named))
+        )
+    kept = [section for section in sections if section.table is None or section.table.rows]
+    return Page(report.name, subtitle, highlights, [*kept, _advice(report.recommendations)])
+
+
+def collectives_page(result: Collectives, drawn: bool) -> Page:
+    rows, subtitle = (
+        result.collectives,
+        f"{counted(result.ranks, 'rank')} over {_time(result.duration_us)}, {result.origin}",
+    )
+    if not rows:
+        return Page(result.name, subtitle, [], [Section("Calls", ["There are none."])])
+    unknown, sized = (
+        sum(row["unknown_size_count"] for row in rows),
+        [row["bytes"] for row in rows if row["bytes"] is not None],
+    )
+    highlights = [
+        (_count(sum(row["count"] for row in rows)), "calls"),
+        (memory_text(sum(sized)) if sized else "unknown", "put in"),
+    ]
+    highlights.append((_time(sum(row["time_us"] for row in rows) / result.ranks), "in calls, on the average rank"))
+    columns: dict[str, Column] = {"operation": ("operation", str), "group": ("group", str), "count": ("calls", _count)}
+    columns |= {"bytes": ("bytes", memory_text), "time_us": ("time", _time), "share": ("share", _share)}
+    columns |= {
+        "waiting_us": ("waiting", _time),
+        "transfer_us": ("transfer", _time),
+        "slowest_rank": ("slowest rank", str),
+    }
+    columns |= {"algorithm_bytes_per_s": ("algorithm", _rate), "bus_bytes_per_s": ("bus", _rate)}
+    text = ["Summed over the ranks. Bandwidths leave out the waiting, where it is known."]
+    text += [f"{counted(unknown, 'call')} of unknown size, which bytes, bandwidths and traffic leave out."] * bool(
+        unknown
+    )
+    shown = [
+        row | {"slowest_rank": "none"} if row["slowest_rank"] is None and row["waiting_us"] is not None else row
+        for row in rows
+    ]
+    sections = [*_warnings(result.warnings, drawn), Section("Calls", text, table=table_of(shown, columns))]
+    if result.sizes:
+        plots = [
+            figures.size_histogram(result.sizes, *axis) for axis in (("count", "% of calls"), ("time_us", "% of time"))
+        ]
+        table = table_of(
+            result.sizes,
+            {"up_to_bytes": ("up to", memory_text), "count": columns["count"], "time_us": columns["time_us"]},
+        )
+        sections.append(Section("Sizes", figures=plots, table=None if drawn else table))
+    if result.traffic:
+        text = ["Collectives are taken to go round a ring, and all-to-alls directly."]
+        sections.append(
+            Section("Traffic", text, [figures.heat_map(result.traffic)])
+            if drawn
+            else Section("Traffic", text, table=_traffic(result))
+        )
+    if result.tiers:
+        loads: dict[str, Column] = {
+            "tier": ("tier", str),
+            "bytes": columns["bytes"],
+            "busiest_rank_bytes": ("from the busiest rank", memory_text),
+        }
+        sections.append(
+            Section(
+                "Load on each tier", table=table_of(result.tiers, loads | {"busy_us": ("its link is busy for", _time)})
+            )
+        )
+    return Page(result.name, subtitle, highlights, [*sections, _advice(result.recommendations)])
+
+
+def _traffic(result: Collectives) -> Table:
+    """The matrix if it fits a terminal, or else its largest entries."""
+    sizes = {(source, target): size for source, target, size in result.traffic}
+    ranks = sorted({rank for pair in sizes for rank in pair})
+    if len(ranks) > FEW_RANKS:
+        largest = [
+            {"from": s, "to": t, "bytes": size}
+            for (s, t), size in sorted(sizes.items(), key=lambda entry: -entry[1])[:10]
+        ]
+        return table_of(largest, {"from": ("largest: from", str), "to": ("to", str), "bytes": ("bytes", memory_text)})
+    rows = [{"from": f"from {s}"} | {str(t): sizes.get((s, t)) for t in ranks} for s in ranks]
+    return table_of(rows, {"from": ("", str)} | {str(target): (f"to {target}", memory_text) for target in ranks}, ".")
+
+
+def comparison_page(result: Comparison, drawn: bool) -> Page:
+    traces, names = result.traces, [row["name"] for row in result.traces]
+    values: dict[str, Column] = {
+        "time": ("time", _time),
+        "throughput": ("tokens/s", _count),
+        "memory": ("peak memory", memory_text),
+    }
+    gain = "times less" if result.metric == "memory" else "speed-up"
+    columns: dict[str, Column] = {
+        "name": ("trace", str),
+        "ranks": ("ranks", _count),
+        "steps": ("steps", _count),
+        "value": values[result.metric],
+    }
+    columns |= {"speedup": (gain, "{:.3f}x".format), **_breakdown_columns(max(row["time_us"] for row in traces))}
+    bars = [figures.breakdown_bars(names, traces)] if drawn else []
+    text = [f"{row['name']} is {row['origin']}." for row in traces]
+    sections = [*_warnings(result.warnings, drawn), Section("Totals", text, bars, table_of(traces, columns))]
+    for number, name in enumerate(names[1:], 1):
+        rows = [row for row in result.changes if row["trace"] == number]
+        changes: dict[str, Column] = {"first_us": ("first", _time), "time_us": ("this", _time)}
+        changes |= {
+            "change_us": ("change", lambda us: "+" * (us > 0) + _time(us)),
+            "name": (rows[0]["by"] if rows else "", str),
+        }
+        series: dict[str, Sequence[float]] = {
+            f"{n}: {own}": [row[key] / 1e3 for row in rows]
+            for n, own, key in ((1, names[0], "first_us"), (number + 1, name, "time_us"))
+        }
+        plots = [figures.plain_bars([row["name"] for row in rows], series, "ms")] if rows and drawn else []
+        sections.append(
+            Section(
+                f"What changed most in {name}",
+                ["Nothing."] * (not rows),
+                plots,
+                table_of(rows, changes) if rows else None,
+            )
+        )
+    return Page(f"{result.metric.capitalize()} against {names[0]}", "For one step of the average rank.", [], sections)
