@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from stg.api.generating import Bundle, generate
     from stg.api.importing import Imported, import_captures
     from stg.api.listing import presets
+    from stg.api.measuring import Calibration, Kernels, calibrate, kernels
     from stg.api.planning import Plan, Ranking, plan
     from stg.api.reporting import Collectives, Comparison, Report, collective, compare, report
     from stg.api.simulating import RankTime, Simulation, simulate
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Bundle",
+    "Calibration",
     "Collectives",
     "Comparison",
     "Estimate",
@@ -38,6 +40,7 @@ __all__ = [
     "Finding",
     "Imported",
     "InputError",
+    "Kernels",
     "Plan",
     "RankTime",
     "Ranking",
@@ -47,6 +50,7 @@ __all__ = [
     "Validation",
     "Verification",
     "__version__",
+    "calibrate",
     "capture",
     "check",
     "collective",
@@ -55,6 +59,7 @@ __all__ = [
     "explain",
     "generate",
     "import_captures",
+    "kernels",
     "plan",
     "presets",
     "record",
@@ -79,6 +84,7 @@ _MODULES = {
     "importing": ("Imported", "import_captures"),
     "capturing": ("capture", "record"),
     "reporting": ("Collectives", "Comparison", "Report", "collective", "compare", "report"),
+    "measuring": ("Calibration", "Kernels", "calibrate", "kernels"),
     "listing": ("presets",),
 }
 

@@ -1,6 +1,7 @@
 """`stg.check`."""
 
 import os
+import shutil
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,10 +14,16 @@ def check() -> list[dict[str, Any]]:
     simulators = [_simulator(name, backend) for name, backend in BACKENDS.items()]
     return [
         *simulators,
+        _program("nsys", "Nsight Systems, for .nsys-rep files"),
+        _program("ncu", "Nsight Compute, for .ncu-rep files"),
         _library("torch", "the `torch` extra, for stg verify and stg capture"),
         _library("huggingface_hub", "the `hub` extra, for hub ids"),
         _library("distributed", "the `dask` extra, for --scheduler"),
     ]
+
+
+def _program(name: str, remark: str) -> dict[str, Any]:
+    return {"name": name, "path": shutil.which(name), "remark": remark}
 
 
 def _library(name: str, remark: str) -> dict[str, Any]:

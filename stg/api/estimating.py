@@ -9,10 +9,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from stg.api import PathName
+from stg.api.serving import serving_figures, serving_warnings
 from stg.errors import InputError, listing
 from stg.hardware.placement import place
 from stg.inputs.checked import plain_key
 from stg.search.choice import Choice, choose
+from stg.serving.service import Service
 from stg.synth.error_bands import error_band
 from stg.synth.prediction import Prediction
 from stg.synth.request import read_request
@@ -46,6 +48,14 @@ class Estimate:
     compute_s: dict[str, float] = field(default_factory=dict)  # the parts of `time_s["compute"]`
     step_time_range_s: tuple[float, float] | None = None  # None where nothing is known of the error
     range_basis: str = ""
+    # Of inference, where the step is one batch from its prompts to its last token.
+    ttft_s: float | None = None
+    itl_s: float | None = None
+    latency_s: float | None = None
+    kv_cache_tokens: int | None = None  # that one replica has room for
+    kv_cache_blocks: int | None = None
+    kv_bytes_per_token: int | None = None  # over one replica's GPUs
+    max_concurrency: float | None = None  # on one replica
 
 
 def estimate(config: PathName | None = None, **options: object) -> Estimate:
@@ -58,30 +68,45 @@ def plan_job(config: PathName | None, options: dict[str, object]) -> Choice:
 
 
 def summarise(choice: Choice) -> Estimate:
-    prediction = choice.prediction
-    setup, memory = prediction.setup, prediction.memory
-    device, band = setup.request.topology.device, error_band(prediction)
+    prediction, request = choice.prediction, choice.prediction.setup.request
+    if isinstance(prediction, Service):
+        figures, warnings = serving_figures(prediction), [*serving_warnings(prediction)]
+    else:
+        figures, warnings = _training_figures(prediction), [*_warnings(prediction), *_tight_fit(choice, prediction)]
     return Estimate(
-        job=setup.job_document(),
-        parameters=setup.request.model.parameter_count,
-        active_parameters=setup.request.model.active_parameter_count,
-        step_time_s=prediction.time.total_ns / 1e9,
-        tokens_per_s_per_gpu=prediction.tokens_per_s_per_gpu,
-        mfu=prediction.mfu,
-        peak_memory_bytes=memory.peak_bytes,
-        fits=prediction.fits,
-        device=str(device.name),
-        device_memory_bytes=device.memory_bytes,
-        microbatches=setup.microbatches,
-        time_s={name.removesuffix("_ns"): value / 1e9 for name, value in asdict(prediction.time).items()},
-        memory_bytes={name.removesuffix("_bytes"): value for name, value in asdict(memory).items()},
+        job=prediction.job_document(),
+        parameters=request.model.parameter_count,
+        active_parameters=request.model.active_parameter_count,
+        device=str(request.topology.device.name),
+        device_memory_bytes=request.topology.device.memory_bytes,
         plan_reason=_reason(choice),
-        placement=_placement_text(setup),
-        warnings=(*_warnings(prediction), *_tight_fit(choice)),
-        compute_s={part: value / 1e9 for part, value in prediction.kernel_ns.items()},
-        step_time_range_s=band.range_s,
-        range_basis=band.basis,
+        placement=_placement_text(prediction.setup),
+        warnings=(*warnings, *_idle_changes(prediction.setup)),
+        **figures,
     )
+
+
+def _training_figures(prediction: Prediction) -> dict[str, Any]:
+    memory, band = prediction.memory, error_band(prediction)
+    return {
+        "step_time_s": prediction.time.total_ns / 1e9,
+        "tokens_per_s_per_gpu": prediction.tokens_per_s_per_gpu,
+        "mfu": prediction.mfu,
+        "peak_memory_bytes": memory.peak_bytes,
+        "fits": prediction.fits,
+        "microbatches": prediction.setup.microbatches,
+        "time_s": {name.removesuffix("_ns"): value / 1e9 for name, value in asdict(prediction.time).items()},
+        "memory_bytes": {name.removesuffix("_bytes"): value for name, value in asdict(memory).items()},
+        "compute_s": {part: value / 1e9 for part, value in prediction.kernel_ns.items()},
+        "step_time_range_s": band.range_s,
+        "range_basis": band.basis,
+    }
+
+
+def _idle_changes(setup: Setup) -> Iterator[str]:
+    read = set(map(plain_key, setup.model.sizes.read))
+    for name in (name for name in setup.request.job.set if "." not in name and plain_key(name) not in read):
+        yield f"--set {name} changes nothing, since this job's model does not use that size"
 
 
 def _warnings(prediction: Prediction) -> Iterator[str]:
@@ -94,9 +119,6 @@ def _warnings(prediction: Prediction) -> Iterator[str]:
     used, capacity = setup.placement.gpus_per_domain, setup.placement.domain_capacity or 0
     if job.gpus_per_domain is None and 2 * used < min(capacity, setup.mesh.ranks):
         yield f"this plan's groups are cut evenly by only {used} of the {capacity} GPUs of each domain"
-    read = set(map(plain_key, setup.model.sizes.read))
-    for name in (name for name in job.set if "." not in name and plain_key(name) not in read):
-        yield f"--set {name} changes nothing, since this job's model does not use that size"
     if job.routing_skew and setup.strategy.ep == 1:
         yield "--routing-skew changes nothing at ep 1, where each rank has all the experts"
     if prediction.rounds_skew_up:
@@ -105,9 +127,9 @@ def _warnings(prediction: Prediction) -> Iterator[str]:
         yield "--recompute and a narrow --dtype skip a model's first and last blocks, and this one has no others"
 
 
-def _tight_fit(choice: Choice) -> Iterator[str]:
-    capacity = choice.prediction.setup.request.topology.device.memory_bytes
-    spare_bytes = capacity - choice.prediction.memory.peak_bytes
+def _tight_fit(choice: Choice, prediction: Prediction) -> Iterator[str]:
+    capacity = prediction.setup.request.topology.device.memory_bytes
+    spare_bytes = capacity - prediction.memory.peak_bytes
     if choice.considered is not None and spare_bytes < TIGHT_FIT * capacity:
         yield (
             f"the chosen plan leaves only {memory_text(spare_bytes)} for the CUDA context and NCCL's buffers, which "
@@ -118,16 +140,18 @@ def _tight_fit(choice: Choice) -> Iterator[str]:
 def _reason(choice: Choice) -> str:
     if choice.considered is None:
         return "as given"
-    place = "the fastest that fits" if choice.place == 1 else f"number {choice.place} in the list"
+    best = "the fastest that fits" if isinstance(choice.prediction, Prediction) else "the one with the most throughput"
+    place = best if choice.place == 1 else f"number {choice.place} in the list"
     return f"of {counted(choice.considered, 'legal plan')}, {place}"
 
 
 def _placement_text(setup: Setup) -> str:
-    placement, gpus = setup.placement, setup.mesh.ranks
+    placement, gpus = setup.placement, setup.placement.ranks
     used, capacity = placement.gpus_per_domain, placement.domain_capacity
     text = f"{counted(gpus // used, 'domain')}, using {used:,}" + (f" of {capacity:,}" if capacity else "")
     text += " GPUs in each" if gpus > used else " GPUs"
-    if capacity and gpus > used and used < 0.75 * capacity and (better := _fuller_counts(setup, capacity)):
+    idles = capacity and gpus > used and used < 0.75 * capacity and setup.request.job.mode == "train"
+    if capacity and idles and (better := _fuller_counts(setup, capacity)):
         text += f"; over a quarter idles, which --gpus {listing(better)} would avoid"
     return text
 

@@ -12,6 +12,7 @@ from stg.model.ops import elements
 from stg.model.sizes import Number, symbol
 from stg.parallel.layout import Layout
 from stg.parallel.steps import Compute, Shift, Step, Value
+from stg.serving.service import Service
 from stg.synth.prediction import Prediction
 from stg.synth.setup import Setup
 from stg.synth.step import step_trace
@@ -22,7 +23,7 @@ from stg.units import bytes_of
 
 @dataclass(frozen=True)
 class Explanation:
-    """The sharded graph. Shapes, FLOPs and bytes are those of one rank and one microbatch."""
+    """The sharded graph. Shapes, FLOPs and bytes are those of one rank and one microbatch, or inference's last pass."""
 
     job: dict[str, Any]
     dims: list[dict[str, Any]]
@@ -34,10 +35,14 @@ class Explanation:
 def explain(config: PathName | None = None, **options: object) -> Explanation:
     """Show a job's shapes, layouts and collectives, as formulas and as numbers."""
     prediction = plan_job(config, options).prediction
-    setup = prediction.setup
+    if isinstance(prediction, Service):
+        blocks, per_step = prediction.blocks([shape for _, shape, _ in prediction.weighted_passes()][-1]), []
+        setup = next(iter(blocks.values())).widths.setup
+    else:
+        setup, blocks, per_step = prediction.setup, prediction.blocks, _per_step(prediction)
     counts = Counter(layer.block for layer in setup.model.layers)
     return Explanation(
-        job=setup.job_document(),
+        job=prediction.job_document(),
         dims=[_dim(setup, dim) for dim in setup.dims],
         stages=[
             {"stage": number, "pipeline_rank": setup.rank_of_stage(number), "layers": [layer.name for layer in stage]}
@@ -51,9 +56,9 @@ def explain(config: PathName | None = None, **options: object) -> Explanation:
                 "forward": [_step(lowered.widths, step) for step in lowered.sharded.forward.steps],
                 "backward": [_step(lowered.widths, step) for step in lowered.sharded.backward.steps],
             }
-            for block, lowered in prediction.blocks.items()
+            for block, lowered in blocks.items()
         ],
-        per_step=_per_step(prediction),
+        per_step=per_step,
     )
 
 
@@ -84,7 +89,7 @@ def _value(widths: Widths, value: Value) -> dict[str, Any]:
     return {
         "name": value.tensor.name,
         "layout": value.layout.spell(value.tensor),
-        "shape": [widths.setup.local_size(dim, value.layout) for dim in value.tensor.dims],
+        "shape": [widths.setup.local_elements([dim], value.layout) for dim in value.tensor.dims],
         "dtype": widths.dtype(value),
         "bytes": widths.bytes(value),
     }

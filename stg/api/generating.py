@@ -9,11 +9,13 @@ import numpy as np
 
 from stg.api import PathName
 from stg.api.estimating import Estimate, plan_job, summarise
+from stg.api.serving import sampling_note
 from stg.bundle.contents import Contents
 from stg.bundle.folder import check_target
 from stg.bundle.spread import write_spread
 from stg.errors import InputError
 from stg.parallel.steps import Shift
+from stg.serving.service import Service
 from stg.synth.meanings import BucketMove, Exchange
 from stg.synth.prediction import Prediction
 from stg.synth.setup import Setup
@@ -83,12 +85,13 @@ def _default_output(setup: Setup) -> Path:
     return Path("bundles") / re.sub(r"[^A-Za-z0-9._-]+", "_", f"{job.model[:60]}-{job.topology[:60]}-{job.gpus}")
 
 
-def bundle_warnings(prediction: Prediction) -> list[str]:
-    return [*_network_warning(prediction.setup), *_slot_warning(prediction)]
+def bundle_warnings(prediction: Prediction | Service) -> list[str]:
+    own = sampling_note(prediction) if isinstance(prediction, Service) else _slot_warning(prediction)
+    return [*_network_warning(prediction.setup), *own]
 
 
 def _network_warning(setup: Setup) -> list[str]:
-    if setup.mesh.ranks == 1:
+    if setup.request.job.gpus == 1:
         return ["ASTRA-sim cannot run a network of one device, so the bundle has an idle second rank"]
     job = setup.request.job
     if job.collectives == "logical" and job.backend == "analytical" and len(setup.placement.dimensions) > 1:
@@ -126,5 +129,6 @@ def _crossing(setup: Setup, contents: Contents) -> tuple[str, ...]:
         for work in cohort.template.works:
             if work.kind is Kind.SEND and leaves[work.slot]:
                 purposes: dict[type, str] = {Shift: "context-parallel ring", Exchange: "expert parallel"}
-                crossing.insert(0, purposes.get(type(work.meaning), "pipeline messages"))
+                plain = "the KV cache" if work.name.startswith("kv_cache") else "pipeline messages"
+                crossing.insert(0, purposes.get(type(work.meaning), plain))
     return tuple(dict.fromkeys(crossing))

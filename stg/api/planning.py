@@ -47,7 +47,7 @@ def plan(config: PathName | None = None, *, top: int | str = 5, **options: objec
             Plan(
                 **vars(estimate),
                 bubble=time_s["pipeline"] / step_s,
-                exposed_comm=(time_s["tensor_parallel"] + time_s["data_parallel"]) / step_s,
+                exposed_comm=(time_s["tensor_parallel"] + time_s.get("data_parallel", 0)) / step_s,
                 command=shlex.join(["stg", "generate", *_flags(given | _chosen(estimate.job, request.stated))]),
             )
         )
@@ -59,6 +59,9 @@ def plan(config: PathName | None = None, *, top: int | str = 5, **options: objec
 
 def _chosen(job: Mapping[str, Any], stated: frozenset[str]) -> dict[str, object]:
     """Without what the job gave, or has anyway. A flag beside a manifest would also reopen what followed from it."""
+    if job["mode"] != "train":
+        keys = ("tp", "pp", "ep", "etp", "batch")
+        return {key: job[key] for key in keys if key not in stated and (job[key] > 1 or key in ("tp", "batch"))}
     usual = {"cp": 1, "vpp": 1, "ep": 1, "recompute": "none", "schedule": "interleaved" if job["vpp"] > 1 else "1f1b"}
     chosen = {key: job[key] for key in SEARCHED if job[key] != usual.get(key) and key not in stated}
     if chosen and job["stage_layers"]:

@@ -35,6 +35,7 @@ _FIGURES = (
     "active_parameters",
 )
 _SHARES = ("bubble", "exposed_comm", "step_time_low_s", "step_time_high_s")
+_OF_INFERENCE = ("ttft_s", "itl_s", "latency_s", "kv_cache_tokens", "max_concurrency")
 _OF_BUNDLES = {"estimate": (), "generate": ("nodes", "bundle_bytes")}
 
 
@@ -146,8 +147,10 @@ def _row(points: Points, point: Point, key: str, outcome: Outcome) -> dict[str, 
     row |= {name: estimate.get(name) for name in _FIGURES} | dict.fromkeys(_SHARES)
     if ok:
         time_s, step_s = estimate["time_s"], estimate["step_time_s"]
-        shares = (time_s["pipeline"] / step_s, (time_s["tensor_parallel"] + time_s["data_parallel"]) / step_s)
+        shares = (time_s["pipeline"] / step_s, (time_s["tensor_parallel"] + time_s.get("data_parallel", 0)) / step_s)
         row |= zip(_SHARES, (*shares, *(estimate["step_time_range_s"] or (None, None))), strict=True)
+    row |= {name: estimate.get(name) for name in _OF_INFERENCE if points.serves}
+    row |= {name: job.get(name) for name in ("batch", "etp") if points.serves and name not in row}
     of_bundles = _OF_BUNDLES.get(points.sweep.action, ("simulated_time_s", *_OF_BUNDLES["generate"]))
     row |= {name: outcome.get(name) for name in of_bundles}
     row |= {name: job.get(name) for name in ("global_batch", "seq_len", "dp", *SEARCHED) if name not in row}

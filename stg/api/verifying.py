@@ -38,7 +38,10 @@ def verify(config: PathName | None = None, *, pytorch: bool | None = None, **opt
     """
     if pytorch and find_spec("torch") is None:
         raise InputError("--pytorch needs PyTorch, which is stg's `torch` extra")
-    setup = shrink(plan_job(config, options).prediction.setup)
+    setup = plan_job(config, options).prediction.setup
+    if setup.request.job.mode != "train":
+        raise InputError("stg verify checks a training step, whose forward pass inference shares. Leave out --mode.")
+    setup = shrink(setup)
     _check_runnable(setup)
     seed, prediction = setup.request.job.seed, Prediction(setup)
     problem, logical = make_problem(setup, seed), prediction.trace()

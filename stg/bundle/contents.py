@@ -13,18 +13,21 @@ from stg.astra import settings
 from stg.astra.export import export
 from stg.bundle.folder import check_target, staged
 from stg.bundle.manifest import group_entries, manifest_file
+from stg.serving.service import Service
+from stg.serving.trace import serving_trace
 from stg.synth.prediction import Prediction
 from stg.trace.chakra_writer import encode_ranks, file_sizes
 from stg.trace.trace import Progress
 
 
 class Contents:
-    def __init__(self, prediction: Prediction) -> None:
-        self.setup = setup = prediction.setup
+    def __init__(self, prediction: Prediction | Service) -> None:
+        self.prediction, setup = prediction, prediction.setup
+        logical = serving_trace(prediction) if isinstance(prediction, Service) else prediction.trace()
         job, topology = setup.request.job, setup.request.topology
         roofline_dtype = job.dtype if job.compute == "roofline" else None
         tiered = job.collectives == "tiered"
-        exported = export(prediction.trace(), topology, setup.placement, tiered, roofline_dtype, job.backend)
+        exported = export(logical, topology, setup.placement, tiered, roofline_dtype, job.backend)
         self.trace, self.with_tensors = exported.trace, job.track_memory
         self.groups = group_entries(exported, setup.placement.gpus_per_domain)
         texts = {

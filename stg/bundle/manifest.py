@@ -10,6 +10,7 @@ from stg.astra.tiers import varying_dimensions
 from stg.bundle.folder import GENERATOR
 from stg.inputs.checked import to_document
 from stg.parallel.mesh import DENSE_AXES, EXPERT_AXES
+from stg.serving.service import Service
 from stg.synth.prediction import Prediction
 from stg.version import __version__
 
@@ -33,20 +34,28 @@ def group_entries(exported: Export, gpus_per_domain: int) -> dict[str, dict[str,
     return entries
 
 
-def manifest_file(prediction: Prediction, exported: Export, groups: dict[str, dict[str, Any]]) -> bytes:
+def manifest_file(prediction: Prediction | Service, exported: Export, groups: dict[str, dict[str, Any]]) -> bytes:
     setup = prediction.setup
     mesh, per_domain = setup.mesh, setup.placement.gpus_per_domain
-    ranks = np.arange(mesh.ranks)
+    ranks = np.arange(setup.request.job.gpus)
     experts = EXPERT_AXES if setup.model.top_k else ()
     columns = {"rank": ranks} | {axis: mesh.coordinate(axis, ranks) for axis in (*DENSE_AXES, *experts)}
     columns["domain"] = ranks // per_domain
+    serving: dict[str, Any] = {}
+    if isinstance(prediction, Service):
+        deployment = prediction.deployment
+        columns["instance"] = ranks // mesh.ranks
+        columns["dp"] += columns["instance"] * setup.strategy.dp
+        serving = {"prefill_instances": deployment.prefill_instances, "decode_steps": deployment.decode_steps}
+        serving["sampled_steps"] = deployment.sampled_steps
     rows = [dict(zip(columns, row, strict=True)) for row in np.column_stack(list(columns.values())).tolist()]
     document = {
         "schema_version": SCHEMA_VERSION,
         "generator": GENERATOR,
         "stg_version": __version__,
-        "job": setup.job_document(),
-        "idle_ranks": list(range(mesh.ranks, exported.trace.ranks)),
+        "job": prediction.job_document(),
+        **serving,
+        "idle_ranks": list(range(len(ranks), exported.trace.ranks)),
         "stages": [
             {"pipeline_rank": setup.rank_of_stage(number), "first": stage[0].name, "last": stage[-1].name}
             for number, stage in enumerate(setup.stages)

@@ -11,10 +11,8 @@ import numpy as np
 from stg.bundle.contents import Contents
 from stg.errors import InputError
 from stg.inputs.checked import convert, to_json
-from stg.synth.prediction import Prediction
+from stg.search.choice import as_stated
 from stg.synth.request import Sources, read_request
-from stg.synth.setup import make_setup
-from stg.synth.strategy import stated_strategy
 from stg.trace.chakra_writer import file_sizes
 from stg.trace.trace import Progress
 from stg.workers.pool import running
@@ -29,7 +27,7 @@ def _contents(recipe: bytes) -> Contents:
     """A job gives the same bytes anywhere, so a worker builds the trace rather than receive it."""
     job, sources = msgspec.json.decode(recipe)
     request = read_request(job, sources=convert(sources, Sources))
-    return Contents(Prediction(make_setup(request, stated_strategy(request.job))))
+    return Contents(as_stated(request))
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,8 @@ class _Part:
 
 
 def write_spread(contents: Contents, output: Path, progress: Progress | None, scheduler: str) -> None:
-    recipe, ranks = to_json([contents.setup.job_document(), contents.setup.request.sources]), contents.trace.ranks
+    prediction = contents.prediction
+    recipe, ranks = to_json([prediction.job_document(), prediction.setup.request.sources]), contents.trace.ranks
     count = min(max(contents.size_bytes // BYTES_PER_TASK, FEWEST_TASKS), ranks)
     with contents.staged(output) as folder:
         cuts = np.linspace(0, ranks, count + 1).astype(int).tolist()

@@ -17,13 +17,15 @@ _TIME_LABELS = {
     "tensor_parallel": "exposed tp, cp and expert traffic",
     "pipeline": "pipeline bubble and messages",
     "data_parallel": "exposed gradient and weight traffic",
+    "engine": "the engine's scheduling",
+    "kv_transfer": "the KV cache's transfer",
     "stragglers": "stragglers, jitter and routing skew",
 }
 
 
 @takes_job
 def command(job: dict[str, Any], as_json: JsonFlag = False) -> None:
-    """Predict a job's step time and memory on the real machine."""
+    """Predict a job's step time or latency, and its memory, on the real machine."""
     estimate = stg.estimate(**job)
     warn(estimate.warnings)
     if as_json:
@@ -32,13 +34,21 @@ def command(job: dict[str, Any], as_json: JsonFlag = False) -> None:
     kernels = [
         (f"  {_TIME_LABELS.get(part, part)}", seconds) for part, seconds in estimate.compute_s.items() if seconds
     ]
-    rest = [(_TIME_LABELS.get(part, part), seconds) for part, seconds in others if seconds or part != "stragglers"]
+    rest = [
+        (_TIME_LABELS.get(part, part), seconds)
+        for part, seconds in others
+        if seconds or part not in ("stragglers", "kv_transfer")
+    ]
     times = [
         (label, time_text(seconds * 1e9, estimate.step_time_s * 1e9), f"{seconds / estimate.step_time_s:.1%}")
         for label, seconds in (compute, *kernels, *rest)
     ]
     memory = [
-        (part.replace("slack", "allocator slack"), memory_text(size), f"{size / estimate.peak_memory_bytes:.1%}")
+        (
+            part.replace("slack", "allocator slack").replace("kv_", "KV "),
+            memory_text(size),
+            f"{size / estimate.peak_memory_bytes:.1%}",
+        )
         for part, size in estimate.memory_bytes.items()
     ]
     lines = table([*times, *memory], right=(1, 2))

@@ -13,6 +13,11 @@ def plan_text(job: dict[str, Any]) -> str:
         " x ".join(f"{degree} {job[degree]}" for degree in ("tp", "cp", "dp", "pp") if degree != "cp" or job["cp"] > 1)
     ]
     parts += [f"{degree} {job[degree]}" for degree in ("ep", "etp") if job[degree] > 1]
+    if job["mode"] != "train":
+        parts += [f"{counted(job['prefill_gpus'], 'GPU')} for prefill alone"] if job["prefill_gpus"] else []
+        return ", ".join(
+            [*parts, job["framework"], job["dtype"], *[f"{job['kv_dtype']} cache"] * bool(job["kv_dtype"])]
+        )
     parts += [f"routing skew {job['routing_skew']:g}"] * bool(job["routing_skew"])
     parts += [f"cp as {job['cp_mode']}"] * (job["cp"] > 1)
     if job["pp"] > 1 or job["schedule"] != "1f1b":
@@ -33,25 +38,51 @@ def headline(estimate: "Estimate") -> str:
     )
 
 
+def batch_text(job: dict[str, Any]) -> str:
+    if job["mode"] == "train":
+        return f"{counted(job['global_batch'], 'sequence')} of {counted(job['seq_len'], 'token')}"
+    return f"prompts of {counted(job['prompt_len'], 'token')}" + f" and {job['output_len']:,} new" * (
+        job["mode"] != "prefill"
+    )
+
+
+def _serving_rows(estimate: "Estimate") -> list[tuple[str, str]]:
+    job = estimate.job
+    times = {"to the first token": estimate.ttft_s, "a token": estimate.itl_s, "in all": estimate.latency_s}
+    kind = "prompt" if job["mode"] == "prefill" else "new"
+    cache = f"{estimate.kv_cache_tokens or 0:,} tokens in {estimate.kv_cache_blocks or 0:,} blocks, " * bool(
+        estimate.kv_bytes_per_token
+    )
+    cache += f"room for {estimate.max_concurrency:,.1f} such requests on each replica"
+    cache += f"; {memory_text(estimate.kv_bytes_per_token)} a token" if estimate.kv_bytes_per_token else ""
+    return [
+        ("Batch", f"{counted(job['batch'], 'request')} on each replica, with {batch_text(job)}"),
+        ("Placement", estimate.placement),
+        ("Latency", ", ".join(f"{time_text(seconds * 1e9)} {what}" for what, seconds in times.items() if seconds)),
+        ("Throughput", f"{estimate.tokens_per_s_per_gpu:,.0f} {kind} tokens/s a GPU, MFU {estimate.mfu:.1%}"),
+        ("KV cache", cache),
+    ]
+
+
+def _training_rows(estimate: "Estimate") -> list[tuple[str, str]]:
+    job, each = estimate.job, counted(estimate.microbatches, "microbatch", "microbatches")
+    band = " to ".join(time_text(end * 1e9) for end in estimate.step_time_range_s or ()) or "unknown"
+    speed = f"{estimate.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, MFU {estimate.mfu:.1%}"
+    return [
+        ("Batch", f"{batch_text(job)}; each replica runs {each} of {job['micro_batch']}"),
+        ("Placement", estimate.placement),
+        ("Step time", f"{time_text(estimate.step_time_s * 1e9)} estimated, {speed}"),
+        ("Error", f"{band}: {estimate.range_basis}"),
+    ]
+
+
 def summary_rows(estimate: "Estimate") -> list[tuple[str, str]]:
     job = estimate.job
     fit = "" if estimate.fits else ": it does not fit"
-    band = " to ".join(time_text(end * 1e9) for end in estimate.step_time_range_s or ()) or "unknown"
     return [
         ("Plan", plan_text(job)),
         ("Why", estimate.plan_reason),
-        (
-            "Batch",
-            f"{counted(job['global_batch'], 'sequence')} of {counted(job['seq_len'], 'token')}; each replica runs "
-            f"{counted(estimate.microbatches, 'microbatch', 'microbatches')} of {job['micro_batch']}",
-        ),
-        ("Placement", estimate.placement),
-        (
-            "Step time",
-            f"{time_text(estimate.step_time_s * 1e9)} estimated, {estimate.tokens_per_s_per_gpu:,.0f} tokens/s a GPU, "
-            f"MFU {estimate.mfu:.1%}",
-        ),
-        ("Error", f"{band}: {estimate.range_basis}"),
+        *(_training_rows if job["mode"] == "train" else _serving_rows)(estimate),
         (
             "Memory",
             f"{memory_text(estimate.peak_memory_bytes)} of {memory_text(estimate.device_memory_bytes)} "

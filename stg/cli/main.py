@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from stg.cli import (
+    calibrate,
     capture,
     check,
     collective,
@@ -17,6 +18,7 @@ from stg.cli import (
     explain,
     generate,
     importing,
+    kernels,
     listing,
     plan,
     report,
@@ -44,6 +46,7 @@ for module in (
     plan,
     sweep,
     explain,
+    kernels,
     verify,
     validate,
     simulate,
@@ -52,6 +55,7 @@ for module in (
     report,
     compare,
     collective,
+    calibrate,
     listing,
     check,
 ):

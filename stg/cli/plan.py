@@ -4,7 +4,7 @@ import typer
 
 import stg
 from stg.cli.job_options import takes_job
-from stg.cli.job_text import headline
+from stg.cli.job_text import batch_text, headline
 from stg.cli.output import JsonFlag, show, show_json, table, warn
 from stg.units import counted, memory_text, time_text
 
@@ -23,21 +23,30 @@ def command(job: dict[str, Any], top: TopFlag = "5", as_json: JsonFlag = False) 
     if as_json:
         return show_json(ranking)
     plans, first = ranking.plans, ranking.plans[0]
-    experts = ["ep"] * any(plan.job["ep"] > 1 for plan in plans)
-    keys = ["tp", "cp", "dp", "pp", "vpp", *experts, *_HEADINGS]
-    rows = [["", *(_HEADINGS.get(key, key) for key in keys), "step", "MFU", "memory", "bubble", "exposed"]]
-    for place, plan in enumerate(plans, 1):
-        time = time_text(plan.step_time_s * 1e9, first.step_time_s * 1e9)
-        figures = (time, f"{plan.mfu:.1%}", memory_text(plan.peak_memory_bytes), f"{plan.bubble:.1%}")
-        rows.append([str(place), *(str(plan.job[key]) for key in keys), *figures, f"{plan.exposed_comm:.1%}"])
-    words = (len(keys) - 1, len(keys))
-    batch = f"{counted(first.job['global_batch'], 'sequence')} of {counted(first.job['seq_len'], 'token')}"
+    trains, experts = first.job["mode"] == "train", [key for key in ("ep", "etp") if any(p.job[key] > 1 for p in plans)]
+    keys = ["tp", "cp", "dp", "pp", "vpp", *experts, *_HEADINGS] if trains else ["tp", "dp", "pp", *experts, "batch"]
+    rows = [["", *(_HEADINGS.get(key, key) for key in keys), *_figures(first, first)]]
+    rows += (
+        [str(n), *(str(plan.job[key]) for key in keys), *_figures(plan, first).values()]
+        for n, plan in enumerate(plans, 1)
+    )
+    words = (len(keys) - 1, len(keys)) if trains else ()
     show(
         headline(first),
-        f"For {batch}, the fastest that fit in {memory_text(first.device_memory_bytes)}, "
-        f"of {counted(ranking.considered, 'legal plan')}:",
+        f"For {batch_text(first.job)}, the {'fastest' if trains else 'most productive'} that fit in "
+        f"{memory_text(first.device_memory_bytes)}, of {counted(ranking.considered, 'legal plan')}:",
         "",
         *table(rows, right=[column for column in range(len(rows[0])) if column not in words]),
         "",
         *table([(str(place), plan.command) for place, plan in enumerate(plans, 1)], right=[0]),
     )
+
+
+def _figures(plan: "stg.Plan", first: "stg.Plan") -> dict[str, str]:
+    step = {"step" if plan.latency_s is None else "latency": time_text(plan.step_time_s * 1e9, first.step_time_s * 1e9)}
+    if plan.latency_s is not None:
+        times = {"first token": plan.ttft_s, "each token": plan.itl_s}
+        own = {name: time_text(seconds * 1e9) for name, seconds in times.items() if seconds}
+        step = {"tokens/s a GPU": f"{plan.tokens_per_s_per_gpu:,.0f}"} | own | step
+    shares = {"bubble": f"{plan.bubble:.1%}", "exposed": f"{plan.exposed_comm:.1%}"}
+    return step | {"MFU": f"{plan.mfu:.1%}", "memory": memory_text(plan.peak_memory_bytes)} | shares

@@ -1,11 +1,12 @@
 """One HTML file that needs no network: sections of text, sortable tables and Plotly figures."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from typing import Any, NamedTuple
 
+Column = tuple[str, Callable[[Any], str]]  # its heading, and how it shows a value
 PALETTE = ("#1f5fa8", "#d9822b", "#2e8b57", "#b5446e", "#7a5cc6", "#1b9aaa", "#8c6d31", "#66707a")
 
 
@@ -45,6 +46,16 @@ class Page:
     subtitle: str
     highlights: Sequence[tuple[str, str]] = ()  # a figure, and what it is
     sections: list[Section] = field(default_factory=list)
+
+
+def table_of(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, Column], absent: str = "unknown") -> Table:
+    def cell(value: Any, shown: Callable[[Any], str]) -> Cell:
+        return Cell(absent) if value is None else Cell(shown(value), None if isinstance(value, str) else value)
+
+    return Table(
+        [name for name, _ in columns.values()],
+        [[cell(row[key], shown) for key, (_, shown) in columns.items()] for row in rows],
+    )
 
 
 def label(text: object) -> str:

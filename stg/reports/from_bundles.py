@@ -31,7 +31,7 @@ from stg.sim.run import NEVER, Run, Timeline
 from stg.trace.template import Ints, Kind, Template, Work, ints
 from stg.trace.trace import Cohort, Progress, Trace, make_cohorts, rows_by_key
 
-_REPEATS = re.compile(r"\bmb\d+\.|(?<=\blayer)\d+|(?<=\bbucket)\d+|(?<=\bstage)\d+")
+_REPEATS = re.compile(r"\bmb\d+\.|(?<=\bdecode)\d+|(?<=\bprefill)\d+|(?<=\blayer)\d+|(?<=\bbucket)\d+|(?<=\bstage)\d+")
 
 
 def bundle_events(
@@ -42,6 +42,8 @@ def bundle_events(
         workload = read_workload(folder, prefix, {}, None, load_topology(topology or "nvl72"))
     trace, run = _simulated(workload, facts)
     passes = Passes(folder, facts) if "job" in manifest else None
+    if manifest.get("decode_steps", 0) > (kept := len(manifest.get("sampled_steps", ()))):
+        facts.warnings.append(f"the traces hold only {kept} of decode's {manifest['decode_steps']:,} steps")
     if imported := manifest.get("import"):
         facts.steps, facts.synthetic = imported.get("steps", 1), not imported.get("measured", True)
         facts.origin += ", from a capture"

@@ -5,27 +5,34 @@ from pathlib import Path
 import numpy as np
 
 from stg.reports.events import Facts, PassBar, RankEvents
+from stg.search.choice import as_stated
 from stg.sim.run import Timeline
 from stg.synth.memory import pass_footprints
 from stg.synth.pieces import by_layer
 from stg.synth.prediction import Prediction
 from stg.synth.request import read_request
-from stg.synth.setup import make_setup
-from stg.synth.strategy import stated_strategy
 from stg.trace.template import Kind, Template, ints
 
 
 class Passes:
     def __init__(self, folder: Path, facts: Facts) -> None:
         request = read_request({}, folder / "manifest.json")
-        self.setup = make_setup(request, stated_strategy(request.job))
-        self.prediction, self.facts = Prediction(self.setup), facts
+        self.prediction, self.facts = as_stated(request), facts
+        self.setup = self.prediction.setup
         facts.device, facts.dtype = request.topology.device, request.job.dtype
-        facts.device_name, facts.tokens = facts.device.name, request.global_batch * request.seq_len
-        facts.peak_memory_bytes = self.prediction.memory.peak_bytes
+        facts.device_name = facts.device.name
+        if isinstance(self.prediction, Prediction):
+            facts.tokens, facts.peak_memory_bytes = (
+                request.global_batch * request.seq_len,
+                self.prediction.memory.peak_bytes,
+            )
+        else:
+            facts.peak_memory_bytes = sum(self.prediction.memory_bytes.values())
 
     def describe(self, events: RankEvents, template: Template, timeline: Timeline) -> None:
         """A pass's kernels come in a row, and the job says how many each of its layers has."""
+        if not isinstance(self.prediction, Prediction):
+            return
         setup, blocks = self.setup, self.prediction.blocks
         events.stage = rank = int(setup.mesh.coordinate("pp", ints(events.ranks[:1]))[0])
         computing = np.flatnonzero(template.kind == Kind.COMPUTE)

@@ -1,17 +1,15 @@
 """Results as pages, which become HTML or text."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from stg.pages.page import Cell, Page, Section, Table
+from stg.pages.page import Column, Page, Section, Table, table_of
 from stg.reports import figures
 from stg.reports.results import Collectives, Comparison, Report
 from stg.reports.summary import FEW_RANKS, Row, Summary, likeness
 from stg.units import counted, disk_text, flops_text, memory_text, time_text
 
 MAX_RANK_ROWS = 64
-Column = tuple[str, Callable[[Any], str]]
 
 
 def _time(microseconds: float) -> str:
@@ -23,16 +21,6 @@ def _rate(bytes_per_s: float) -> str:
 
 
 _share, _count = "{:.1%}".format, "{:,.0f}".format
-
-
-def table_of(rows: Sequence[Row], columns: Mapping[str, Column], absent: str = "unknown") -> Table:
-    def cell(value: Any, shown: Callable[[Any], str]) -> Cell:
-        return Cell(absent) if value is None else Cell(shown(value), None if isinstance(value, str) else value)
-
-    return Table(
-        [name for name, _ in columns.values()],
-        [[cell(row[key], shown) for key, (_, shown) in columns.items()] for row in rows],
-    )
 
 
 def _breakdown_columns(duration_us: float) -> dict[str, Column]:

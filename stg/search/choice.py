@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from stg.search.planner import Search
 from stg.search.remedies import lightest, nothing_fits
+from stg.search.serving import ranked_services
 from stg.search.space import Space
+from stg.serving.deployment import stated_deployment
+from stg.serving.service import Service
 from stg.synth.job import DEGREES
 from stg.synth.prediction import Prediction
 from stg.synth.request import Request
@@ -14,18 +17,27 @@ from stg.synth.strategy import stated_strategy
 
 @dataclass(frozen=True)
 class Choice:
-    prediction: Prediction
+    prediction: Prediction | Service
     considered: int | None  # None where the job gave the plan itself
     place: int = 1
 
 
+def as_stated(request: Request) -> Prediction | Service:
+    if request.job.mode != "train":
+        return Service(stated_deployment(request))
+    return Prediction(make_setup(request, stated_strategy(request.job)))
+
+
 def choose(request: Request) -> Choice:
     if any(getattr(request.job, degree) is not None for degree in DEGREES):
-        return Choice(Prediction(make_setup(request, stated_strategy(request.job))), None)
+        return Choice(as_stated(request), None)
     return ranked(request, 1)[0]
 
 
 def ranked(request: Request, top: int) -> list[Choice]:
+    if request.job.mode != "train":
+        services, layouts = ranked_services(request, top)
+        return [Choice(service, layouts, place) for place, service in enumerate(services, 1)]
     space = Space(request)
     predictions = Search(space).fastest(top) or [lightest(space)]
     if not predictions[0].fits:

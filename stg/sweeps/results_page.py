@@ -14,10 +14,26 @@ MAX_LINES = 8
 WARNING_SEPARATOR = " | "
 Row = Mapping[str, Any]
 
-_PLAN = ("global_batch", "seq_len", "tp", "cp", "dp", "pp", "vpp", "ep", "zero", "micro_batch", "recompute", "schedule")
+_PLAN = (
+    "global_batch",
+    "seq_len",
+    "batch",
+    "tp",
+    "cp",
+    "dp",
+    "pp",
+    "vpp",
+    "ep",
+    "zero",
+    "micro_batch",
+    "recompute",
+    "schedule",
+)
 _FORMATS: dict[str, tuple[str, Callable[[float], str]]] = {
     "step_time_s": ("step", lambda seconds: time_text(seconds * 1e9)),
     "simulated_time_s": ("simulated", lambda seconds: time_text(seconds * 1e9)),
+    "ttft_s": ("first token", lambda seconds: time_text(seconds * 1e9)),
+    "itl_s": ("each token", lambda seconds: time_text(seconds * 1e9)),
     "tokens_per_s_per_gpu": ("tokens/s a GPU", "{:,.0f}".format),
     "mfu": ("MFU", "{:.1%}".format),
     "peak_memory_bytes": ("memory", memory_text),
@@ -70,7 +86,16 @@ def common_warnings(keys: Sequence[str], rows: Sequence[Row]) -> list[str]:
             kinds[re.sub(r"[\d.,]+( [KMGT]?i?B)?", "", warning)].append((row, warning))
     firsts = ((len(own), *own[0]) for kind, own in kinds.items() if not kind.startswith("this plan needs"))
     lines = [f"{counted(count, 'point')}, such as {place_of(keys, row)}: {text}" for count, row, text in firsts]
-    if len({row["global_batch"] * row["seq_len"] for row in rows if row["status"] == "ok"}) > 1:
+    if (
+        len(
+            {
+                ((row["global_batch"] or 0) * (row["seq_len"] or 0), row.get("batch"))
+                for row in rows
+                if row["status"] == "ok"
+            }
+        )
+        > 1
+    ):
         lines.append(
             "the points do not all have the same tokens in a step, so compare their throughput, not their times"
         )

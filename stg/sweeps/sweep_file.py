@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -53,6 +54,10 @@ class Points:
     points: list[Point]
     changes: dict[str, Text]  # the keys that are no option of a job
     warnings: list[str]
+
+    @cached_property
+    def serves(self) -> bool:
+        return any(plain_key(point.get("mode") or "train") != "train" for point in self.points)
 
 
 def read_sweep(path: Path) -> Points:

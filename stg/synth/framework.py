@@ -1,4 +1,4 @@
-"""The habits of a training framework that shape a trace."""
+"""The habits of a training framework or a serving engine that shape a trace."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -19,12 +19,13 @@ class Framework(Struct, frozen=True, kw_only=True):
     schema_version: SchemaVersion = 1
     name: str = ""
     description: str = ""
-    gradient_dtype: Dtype
+    mode: Literal["train", "inference"] = "train"
+    gradient_dtype: Dtype = "fp32"
     vocab_multiple: Count  # each tensor-parallel rank's share of the vocabulary is padded to this
     fuse_projections: bool  # products of one input with several weights are one kernel
-    overlap_grad_reduce: bool
-    bucket_elements: Count
-    bucket_elements_per_rank: Count
+    overlap_grad_reduce: bool = True
+    bucket_elements: Count = 40_000_000
+    bucket_elements_per_rank: Count = 1
     selective: str = "attention"  # op classes and steps, with commas between
     regather_inputs: bool = True  # backward gathers a sequence-parallel input again, so it is saved cut
     defer_replicated_gradients: bool = True  # those of norms are summed over tp once a step, not in each pass
@@ -48,6 +49,10 @@ class Framework(Struct, frozen=True, kw_only=True):
     overlap_cost: Ratio = 0.0  # kernels lose this share of the time that they run beside traffic
     launch_interval: Microseconds = 0.0  # the host's time for each kernel
     allocator_slack: Ratio = 0.0  # reserved beyond what is allocated, as a share of the activations
+    max_batched_tokens: Count = 8192  # in one pass of prefill
+    max_sequences: Count = 256  # in a batch, as far as the planner and the room for logits go
+    pass_overhead: Microseconds = 0.0  # the engine's scheduling before each pass, for which the GPU waits
+    runtime_memory: Annotated[float, Meta(ge=0, le=1e6, extra={"unit": "GiB"})] = 0.0  # context, graphs and buffers
     job: dict[str, Any] = {}  # default options
 
 

@@ -4,14 +4,24 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from stg.inputs.checked import SchemaVersion
+from stg.inputs.checked import SchemaVersion, Share
 from stg.model.recompute import Recompute
 from stg.parallel.schedules import ScheduleName
 from stg.units import JobDtype
 
 MAX_GPUS = 2**20
 DEGREES = ("tp", "cp", "pp", "vpp", "ep", "etp", "dp")
+TRAINING_OPTIONS = (
+    *("seq_len", "global_batch", "micro_batch", "zero", "shard_group", "offload_optimizer", "schedule", "recompute"),
+    *("cp_mode", "capacity_factor", "routing_skew", "track_memory"),
+)
+INFERENCE_OPTIONS = (
+    *("batch", "prompt_len", "output_len", "kv_dtype", "memory_fraction", "prefill_chunk", "prefill_gpus"),
+    *("decode_steps", "max_ttft", "max_itl", "max_latency"),
+)
 
+Mode = Literal["train", "inference", "prefill", "decode"]
+Seconds = Annotated[float, Meta(gt=0, le=1e6, extra={"unit": "s"})]
 Degree = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
 Amount = Annotated[int, Meta(ge=1, le=2**30)]
 ContextMode = Literal["ring", "all-gather", "all-to-all"]
@@ -63,8 +73,19 @@ class Job(Struct, frozen=True, kw_only=True):
     global_batch: Annotated[Amount | None, _help("Sequences in a step. By default 2 per GPU.")] = None
     micro_batch: Annotated[Amount | None, _help("Sequences in a microbatch. By default 1.")] = None
     dtype: Annotated[JobDtype, _help("Of weights and activations; the narrow ones apply to products only.")] = "bf16"
-    framework: Annotated[str, _help("The software whose habits the trace follows: a preset or a file.")] = "megatron"
-    mode: Annotated[Literal["train"], _help("What one step does.")] = "train"
+    framework: Annotated[str, _help("The software: a preset or a file. For inference, vllm by default.")] = "megatron"
+    mode: Annotated[Mode, _help("A training step; or serving a batch, or one half of that.")] = "train"
+    batch: Annotated[Amount | None, _help("Inference: requests on each replica. By default 1.")] = None
+    prompt_len: Annotated[Amount | None, _help("Inference: tokens in a prompt. By default 1024.")] = None
+    output_len: Annotated[Amount | None, _help("Inference: tokens to generate. By default 128.")] = None
+    kv_dtype: Annotated[JobDtype | None, _help("Inference: of the KV cache. By default that of activations.")] = None
+    memory_fraction: Annotated[Share, _help("Inference: of a GPU's memory, what the engine may use.")] = 0.9
+    prefill_chunk: Annotated[Amount | None, _help("Inference: the most tokens in a pass. By default 8192.")] = None
+    prefill_gpus: Annotated[Degree | None, _help("Inference: of --gpus, those that only prefill.")] = None
+    decode_steps: Annotated[Amount, _help("Inference: the most steps in the traces; more are sampled.")] = 32
+    max_ttft: Annotated[Seconds | None, _help("Inference: the limit on the time to the first token.")] = None
+    max_itl: Annotated[Seconds | None, _help("Inference: the limit on the time between tokens.")] = None
+    max_latency: Annotated[Seconds | None, _help("Inference: the limit on the time of a request.")] = None
     compute: Annotated[
         Literal["replay", "roofline"], _help("Whether ASTRA-sim replays our durations or uses its own roofline.")
     ] = "replay"

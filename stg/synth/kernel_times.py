@@ -65,8 +65,10 @@ def streaming_work(
 
 
 def cast_bytes(setup: Setup, elements: int) -> int:
-    """Products need a narrow operand both ways round, so a cast writes it twice."""
-    return elements * setup.element_bytes + 2 * bytes_of(elements, setup.request.job.dtype)
+    """Training needs a narrow operand both ways round, so a cast writes it twice."""
+    return elements * setup.element_bytes + (1 + (setup.request.job.mode == "train")) * bytes_of(
+        elements, setup.request.job.dtype
+    )
 
 
 def kernel_work(widths: Widths, kernel: Kernel, chunks: int = 1) -> tuple[Work, int]:
@@ -78,7 +80,7 @@ def kernel_work(widths: Widths, kernel: Kernel, chunks: int = 1) -> tuple[Work, 
     flops, moved_bytes = sum(map(setup.flops, parts)), _moved_bytes(widths, kernel)
     dtype = "fp32" if op_class == "loss" else setup.request.job.dtype if first in widths.narrow_steps else setup.dtype
     if op_class == "gemm":
-        product = _product(setup, parts, summed=len(kernel.outputs) < len(parts))
+        product = product_of(setup, kernel)
         tokens = "columns" if first.op.inputs[0].is_weight else "rows"
         chunk = product._replace(**{tokens: -(-getattr(product, tokens) // chunks)})
         duration_ns = chunks * product_ns(device, dtype, chunk, moved_bytes // chunks) * framework.gemm_factor
@@ -109,8 +111,10 @@ def _moved_bytes(widths: Widths, kernel: Kernel) -> int:
     return sum(size * (2 if value.tensor.role is Role.PARAMETER_GRADIENT else 1) for value, size in sizes.items())
 
 
-def _product(setup: Setup, parts: list[Compute], summed: bool) -> Product:
-    """Fused products stand side by side, or if their results are `summed`, end to end."""
+def product_of(setup: Setup, kernel: Kernel) -> Product:
+    """Fused products stand side by side, or if their results are summed, end to end."""
+    parts = [part for part in kernel.parts if part.op.kind == "einsum"]
+    summed = len(kernel.outputs) < len(parts)
 
     def shape(part: Compute) -> Product:
         (left, right), result = (set(tensor.dims) for tensor in part.op.inputs), set(part.op.outputs[0].dims)

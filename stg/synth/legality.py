@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 from stg.errors import InputError, listing, unknown
 from stg.model.model import Model
@@ -26,6 +27,21 @@ def check_strategy(request: Request, strategy: Strategy) -> None:
     _check_selective(request, strategy)
     if request.job.track_memory and request.job.zero >= 2:
         raise InputError("--track-memory cannot follow the shards of ZeRO 2 or 3. Use --zero 0 or 1, or stg estimate.")
+
+
+def check_serving(request: Request, strategy: Strategy) -> None:
+    job, model = request.job, request.model
+    if model.layers[-1].block.ops[-1].kind != "cross_entropy":
+        raise InputError(f"--mode {job.mode} generates tokens, so needs a model that ends in a cross_entropy")
+    if any(op.kind == "attention" and "causal" not in op.flags for op in model.ops):
+        raise InputError(f"--mode {job.mode} caches earlier tokens, so needs all attention to be causal")
+    if (job.cp or 1) * (job.vpp or 1) > 1:
+        raise InputError(f"--mode {job.mode} has no --cp and no --vpp")
+    if strategy.pp > len(model.layers):
+        raise InputError(f"--pp {strategy.pp} is more than the {len(model.layers)} blocks of {model.spec.name}")
+    _check_tensor_parallel(request, replace(strategy, sequence_parallel=False))  # an engine pads the tokens
+    _check_degrees(request, strategy)
+    _check_experts(request, strategy)
 
 
 def _cut_dims(model: Model) -> list[str]:

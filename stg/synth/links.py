@@ -113,20 +113,33 @@ def expert_peer_slot(setup: Setup, position: int) -> int:
 
 
 def bind(
-    setup: Setup, template: Template, pipeline_rank: int, table: GroupTable, expert_position: int | None = None
+    setup: Setup,
+    template: Template,
+    pipeline_rank: int,
+    table: GroupTable,
+    expert_position: int | None = None,
+    copies: tuple[Ints, Ints] | None = None,
 ) -> list[Cohort]:
-    """Fill a template's slots for all the ranks of one pipeline rank, or for those at one position along ep."""
+    """Fill a template's slots for all the ranks of one pipeline rank, or for those at one position along ep.
+
+    `copies` repeats the mesh: each copy's first rank, and a row with those of the copies that fill the last peer slots.
+    """
     mesh = setup.mesh
     stride = mesh.stride("pp")
-    ranks = mesh.offsets(("tp", "cp", "dp")) + pipeline_rank * stride
+    ranks = local = mesh.offsets(("tp", "cp", "dp")) + pipeline_rank * stride
     if expert_position is not None:
         ranks = ranks[mesh.coordinate("ep", ranks) == expert_position]
+    if copies:
+        ranks = np.add.outer(copies[0], local).ravel()
     groups: dict[int, Ints] = {}
     peers: dict[int, Ints] = {}
     for kind, slot in sorted({(work.kind, work.slot) for work in template.works if work.slot >= 0}):
         if kind is not Kind.COLLECTIVE and slot < _FIRST_PIPELINE_SLOT:
             place = mesh.coordinate("cp", ranks)
             peers[slot] = ranks + ((place + (-1 if slot else 1)) % setup.strategy.cp - place) * mesh.stride("cp")
+            continue
+        if kind is not Kind.COLLECTIVE and slot >= expert_peer_slot(setup, 0) and copies:
+            peers[slot] = np.add.outer(copies[1][:, slot - expert_peer_slot(setup, 0)], local).ravel()
             continue
         if kind is not Kind.COLLECTIVE and slot >= expert_peer_slot(setup, 0):
             peers[slot] = mesh.origin(["ep"], ranks) + (slot - expert_peer_slot(setup, 0)) * mesh.stride("ep")

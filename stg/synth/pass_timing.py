@@ -15,10 +15,12 @@ _TIME_CLASSES = {"gemm": "gemm", "matmul": "gemm", "attention": "attention", "sc
 KERNEL_TIMES = ("gemm", "attention", "memory_bound", "casts", "overlap_cost", "launch_gaps")
 
 
-def time_pass(setup: Setup, nodes: Sequence[Node], background_ns: int) -> tuple[Template, Counter[str], int]:
+def time_pass(
+    setup: Setup, nodes: Sequence[Node], background_ns: int, graphed: bool = False
+) -> tuple[Template, Counter[str], int]:
     """The template, its kernels' time by what that goes to, and the time that it takes.
 
-    `background_ns` is traffic that runs beside the pass without being part of it.
+    `background_ns` is traffic that runs beside the pass without being part of it. A `graphed` pass is one launch.
     """
     framework = setup.request.framework
     works, durations, awaited = _dependencies(nodes)
@@ -34,7 +36,7 @@ def time_pass(setup: Setup, nodes: Sequence[Node], background_ns: int) -> tuple[
         durations[n] += lost_ns
         spent["overlap_cost"] += lost_ns
     # The host runs ahead, so it holds the GPU up only if a whole pass is launched slower than it runs.
-    host_ns = framework.launch_interval * 1e3 * sum(node.launches for node in nodes)
+    host_ns = framework.launch_interval * 1e3 * sum(node.launches for node in nodes) * (not graphed)
     gap_ns = max(round((host_ns - max(_ends(durations, awaited), default=0)) / max(len(kernels), 1)), 0)
     for n in kernels:
         durations[n] += gap_ns

@@ -128,7 +128,7 @@ def lower_block(setup: Setup, block: Block) -> LoweredBlock:
             setup, [(held.elements, held.expert) for held in parameters if not held.looked_up], kind
         )
         timed = time_pass(setup, [*copied_before, *nodes, *copied_after], traffic_ns)
-        pieces[kind] = Piece(*timed, _footprint(widths, extras, own, result, later))
+        pieces[kind] = Piece(*timed, footprint_of(widths, extras, own, result, later))
     output = sharded.forward.output
     return LoweredBlock(sharded, widths, pieces, widths.bytes(output) if output else 0, parameters)
 
@@ -149,7 +149,7 @@ def _sharded(
     return sharded, *launches(sharded.forward, sharded.backward, fuse)
 
 
-def _footprint(
+def footprint_of(
     widths: Widths,
     extras: Mapping[Value, int],
     ordered: Sequence[Launch],

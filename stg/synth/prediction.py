@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 from stg.sim.engine import run_trace
 from stg.sim.stream_rules import StreamRules
@@ -70,6 +71,9 @@ class Prediction:
     @property
     def fits(self) -> bool:
         return self.memory.peak_bytes <= self.setup.request.topology.device.memory_bytes
+
+    def job_document(self) -> dict[str, Any]:
+        return self.setup.job_document()
 
     def trace(self) -> Trace:
         return self._trace

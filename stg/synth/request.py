@@ -20,10 +20,11 @@ from stg.model.loading import load_spec, model_presets
 from stg.model.model import Model, build_model
 from stg.model.spec import Spec
 from stg.synth.framework import Framework, framework_presets, load_framework
-from stg.synth.job import DEGREES, Job
+from stg.synth.job import DEGREES, INFERENCE_OPTIONS, TRAINING_OPTIONS, Job
 from stg.synth.stragglers import checked_stragglers
 from stg.units import rate_name
 
+PROMPT_LEN, OUTPUT_LEN = 1024, 128
 _USUAL = Job(model="", gpus=1)
 # A manifest's job is fully resolved. A flag beside it also reopens the options that followed from that one.
 _FOLLOWS_FROM = {
@@ -70,6 +71,14 @@ class Request:
     def seq_len(self) -> int:
         return self.model.sizes["seq_len"]
 
+    @property
+    def prompt_len(self) -> int:
+        return _prompt_len(self.job)
+
+    @property
+    def output_len(self) -> int:
+        return self.job.output_len or OUTPUT_LEN
+
 
 class SourceFiles:
     """Finds the files that jobs name, and reads each once."""
@@ -82,8 +91,9 @@ class SourceFiles:
         if "model" not in options:
             raise InputError(f"give --model: a spec file, a config.json, or one of {listing(model_presets())}")
         spec = known.get("model") or self._spec(convert(options["model"], str))
-        named = {"topology": _USUAL.topology, "framework": _USUAL.framework}
         chosen = _merged(_plain(spec.job), options)
+        trains = plain_key(chosen.get("mode", "train")) == "train"
+        named = {"topology": _USUAL.topology, "framework": _USUAL.framework if trains else "vllm"}
         framework = known.get("framework") or self._framework(convert((named | chosen)["framework"], str))
         chosen = named | _merged(_plain(framework.job), chosen)
         return Sources(spec, known.get("topology") or self._topology(convert(chosen["topology"], str)), framework)
@@ -109,7 +119,9 @@ def read_request(options: Mapping[str, Any], config: Path | None = None, sources
         if value is None or isinstance(value, dict | list):
             raise fault(key, f"--set {key} needs a single value")
         changes[section if rest else ""][Text(rest or key, getattr(key, "place", ""))] = value
-    model = _model(_Recipe(to_json([spec, changes[""], job.seq_len]), spec, changes[""], job.seq_len))
+    job = _for_its_mode(job, stated, sources.framework)
+    seq_len = job.seq_len if job.mode == "train" else _prompt_len(job) + (job.output_len or OUTPUT_LEN)
+    model = _model(_Recipe(to_json([spec, changes[""], seq_len]), spec, changes[""], seq_len))
     topology = with_changes(sources.topology, changes["topology"], "topology")
     if topology.device.peak_flops(job.dtype) is None:
         known = [dtype for dtype in ("fp32", "bf16", "fp16", "fp8") if topology.device.peak_flops(dtype)]
@@ -127,6 +139,24 @@ def read_request(options: Mapping[str, Any], config: Path | None = None, sources
     job = replace(job, stragglers=checked_stragglers(job.stragglers, job.gpus))
     job = replace(job, model=spec.name, topology=topology.name, framework=framework.name, set=changed)
     return Request(job, sources, model, topology, framework, stated)
+
+
+def _prompt_len(job: Job) -> int:
+    return job.prompt_len or job.seq_len or PROMPT_LEN
+
+
+def _for_its_mode(job: Job, stated: frozenset[str], framework: Framework) -> Job:
+    """Inference goes on without training's options, so that one job file can serve both."""
+    if job.mode == "train":
+        for key in (key for key in INFERENCE_OPTIONS if key in stated):
+            raise InputError(f"--{key.replace('_', '-')} is for --mode inference, prefill or decode")
+    if (job.mode == "train") != (framework.mode == "train"):
+        usual = "megatron" if job.mode == "train" else "vllm"
+        raise InputError(f"the framework {framework.name} is not for --mode {job.mode}. Use one such as {usual}.")
+    if job.prefill_gpus and job.mode != "inference":
+        raise InputError("--prefill-gpus needs both halves, so --mode inference")
+    kept = {} if job.mode == "train" else {key: getattr(_USUAL, key) for key in TRAINING_OPTIONS if key != "seq_len"}
+    return replace(job, **kept)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from stg.parallel.mesh import Mesh
 from stg.parallel.schedules import V_SHAPED, PassKind, Slots, Turn, rank_of_stage, rhythm, turns
 from stg.parallel.stages import split_stages
 from stg.parallel.steps import Compute
+from stg.synth.job import INFERENCE_OPTIONS
 from stg.synth.legality import check_strategy
 from stg.synth.request import Request
 from stg.synth.strategy import Strategy, make_mesh
@@ -170,7 +171,9 @@ class Setup:
             global_batch=request.global_batch,
             gpus_per_domain=self.placement.gpus_per_domain,
         )
-        return {key: value for key, value in to_document(job).items() if key != "schema_version"}
+        return {
+            key: value for key, value in to_document(job).items() if key not in ("schema_version", *INFERENCE_OPTIONS)
+        }
 
 
 def make_setup(request: Request, strategy: Strategy) -> Setup:

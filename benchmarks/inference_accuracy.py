@@ -1,0 +1,44 @@
+"""Inference estimates against published runs, none of which any constant was fitted to.
+
+python benchmarks/inference_accuracy.py ../shared
+"""
+
+import argparse
+import csv
+import statistics
+import sys
+from pathlib import Path
+
+from measure import Targets
+
+import stg
+
+OPTIONS = ("model", "topology", "framework", "gpus", "tp", "dtype", "kv_dtype", "batch", "prompt_len", "output_len")
+FIGURES = {"ttft_ms": ("ttft_s", 1e3), "itl_ms": ("itl_s", 1e3), "latency_s": ("latency_s", 1)}
+OUTLIER = "trt-batch-llama2-70b-h100"  # four times slower than its memory bound, and its siblings are not
+VLLM_BLOCKS = 28_158
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shared", type=Path, help="the folder that holds reference/")
+    targets, errors = Targets(), []
+    with open(parser.parse_args().shared / "reference/inference-runs.csv", newline="") as file:
+        for row in csv.DictReader(file):
+            estimate = stg.estimate(mode="inference", **{key: row[key] for key in OPTIONS if row[key]})
+            counts = (row["load"] == "static_batch" or row["batch"] == "1") and row["id"] != OUTLIER
+            for column, (field, scale) in ((column, entry) for column, entry in FIGURES.items() if row[column]):
+                predicted = getattr(estimate, field) * scale
+                error = predicted / float(row[column]) - 1
+                errors += [abs(error)] * counts
+                print(f"| {row['id']} | {column} | {row[column]} | {predicted:.4g} | {error:+.1%} | {'yes' * counts} |")
+    mean = statistics.mean(errors)
+    targets.report("Mean error", f"{mean:.1%} over {len(errors)} figures", "at most 15%", mean <= 0.15)
+    blocks = stg.estimate(model="llama3-8b", topology="dgx-a100", gpus=1, tp=1, mode="inference").kv_cache_blocks
+    error = blocks / VLLM_BLOCKS - 1
+    targets.report("KV blocks of llama3-8b on an A100", f"{blocks:,}, {error:+.1%}", "within 3%", abs(error) <= 0.03)
+    return int(bool(targets.missed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

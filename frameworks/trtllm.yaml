@@ -1,0 +1,12 @@
+schema_version: 1
+description: TensorRT-LLM, whose C++ runtime launches a compiled engine
+mode: inference
+vocab_multiple: 8
+fuse_projections: true
+attention: native
+launch_interval: 5 us
+max_batched_tokens: 8192
+max_sequences: 256
+# Assumed: see docs/inference.md.
+pass_overhead: 200 us
+runtime_memory: 1 GiB

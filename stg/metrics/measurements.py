@@ -1,0 +1,131 @@
+"""Measured kernels and collectives, each with the way to predict it on a topology."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from stg.captures.files import natural_order, opened
+from stg.captures.gathering import recordings
+from stg.captures.op_costs import Cost, class_of, cost_of, has_shape_cost, time_ns
+from stg.captures.recording import Op
+from stg.collectives import Collective
+from stg.errors import InputError
+from stg.hardware.kernel_cost import streaming_ns
+from stg.hardware.network_cost import Span, collective_ns, span_of
+from stg.hardware.placement import Placement, place
+from stg.hardware.topology import Topology
+from stg.metrics import ncu_kernels
+from stg.metrics.nccl_tests import Exchange, is_nccl_log, read_nccl_log
+from stg.metrics.ncu import is_ncu, read_ncu
+
+MODELLED = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+# Nsight Compute gives no shapes, so only kernels that DRAM bounds say anything; smaller ones may sit in the cache.
+STREAMING_BYTES = 32 << 20
+MOST_IN_A_NODE = 16
+
+
+class Measurement(NamedTuple):
+    kind: str  # collectives, products, attention or memory-bound kernels
+    series: str  # those of one series differ only in size
+    size: float
+    time_ns: float
+    predict: Callable[[Topology], float]
+
+
+class Gathered(NamedTuple):
+    measurements: list[Measurement]
+    devices: set[str]
+    warnings: list[str]
+
+
+def gather(paths: Sequence[Path]) -> Gathered:
+    """A file that cannot be used is refused if it was named, and left out if it is one of a folder's."""
+    found = Gathered([], set(), [])
+    for path in paths:
+        files = sorted((one for one in path.rglob("*") if one.is_file() and one.name[0] != "."), key=natural_order)
+        for file in files if path.is_dir() else [path]:
+            try:
+                own = list(_measurements(file, found))
+                if not own:
+                    raise InputError(f"{file} holds nothing that the cost model has a constant for")
+                found.measurements.extend(own)
+            except InputError as error:
+                if len(paths) == 1 and not path.is_dir():
+                    raise
+                if not file.exists():
+                    raise
+                found.warnings.append(f"left out: {error}")
+    if not found.measurements:
+        raise InputError("\n".join(["there is no measurement to fit to", *found.warnings[:5]]))
+    return found
+
+
+def _measurements(path: Path, found: Gathered) -> Iterator[Measurement]:
+    with opened(path) as file:
+        head = file.read(8 << 20)
+    if is_nccl_log(head):
+        for one in (one for one in read_nccl_log(path) if one.operation in MODELLED and one.gpus > 1):
+            series = f"{one.operation} on {one.gpus} GPUs of {one.hosts} hosts"
+            yield Measurement("collectives", series, one.whole_bytes, one.time_ns, partial(exchange_ns, one=one))
+    elif is_ncu(head):
+        launches = read_ncu(path).launches
+        found.devices.add(ncu_kernels.device_of(launches))
+        for sums in ncu_kernels.ncu_kernels(launches):
+            shares = sums.measured_shares or (
+                [0, 1] if sums.op_class != "gemm" and (sums.flops or 0) < 10 * (sums.moved_bytes or 0) else []
+            )
+            if (
+                sums.time_ns
+                and (sums.moved_bytes or 0) >= STREAMING_BYTES * sums.calls
+                and shares
+                and shares[1] > 2 * shares[0]
+            ):
+                size = (sums.moved_bytes or 0) / sums.calls
+                yield Measurement(
+                    "memory-bound kernels", "", size, sums.time_ns / sums.calls, partial(_streaming_ns, size)
+                )
+    else:
+        yield from _of_kineto(path, found)
+
+
+@lru_cache(maxsize=64)
+def _placed(topology: Topology, gpus: int, hosts: int | None) -> tuple[Placement, Span]:
+    in_nodes = (
+        hosts and (topology.tiers[0].size or gpus) <= MOST_IN_A_NODE and gpus // hosts <= (topology.tiers[0].size or 0)
+    )
+    placement = place(topology, gpus, gpus_per_domain=gpus // hosts if hosts and in_nodes else None)
+    return placement, span_of(placement, np.arange(gpus))
+
+
+def exchange_ns(topology: Topology, one: Exchange) -> float:
+    input_bytes = -(-one.whole_bytes // (one.gpus if one.operation == "all_gather" else 1))
+    return collective_ns(*_placed(topology, one.gpus, one.hosts), Collective[one.operation.upper()], input_bytes)
+
+
+def _streaming_ns(moved_bytes: float, topology: Topology) -> float:
+    return streaming_ns(topology.device, "fp32", 0, moved_bytes)
+
+
+def _op_ns(op: Op, cost: Cost, topology: Topology) -> float:
+    return time_ns(topology.device, op, cost)
+
+
+def _of_kineto(path: Path, found: Gathered) -> Iterator[Measurement]:
+    """The median of each shape. Kernels of a graph, or with no launch, have no shape."""
+    times: dict[tuple[str, Cost], list[int]] = defaultdict(list)
+    for recording in recordings([path], None):
+        found.devices.add(recording.device)
+        for kernel in (one for one in recording.kernels if one.flops and one.launch and one.launch.op):
+            assert kernel.launch and kernel.launch.op
+            op = next(op for op in kernel.launch.op.lineage() if has_shape_cost(op.name))
+            times[op.name, cost_of(op)].append(kernel.end_ns - kernel.start_ns)
+    for (name, cost), own in times.items():
+        kind = {"gemm": "products", "attention": "attention"}.get(class_of(name))
+        # fp32 products may have run as TF32, which a trace does not say.
+        if kind and cost.dtype in ("bf16", "fp16", "fp8") and statistics.median(own) > 0:
+            yield Measurement(kind, "", cost.flops, statistics.median(own), partial(_op_ns, Op(name, 0, 0, 0), cost))

@@ -1,0 +1,100 @@
+"""The logs of nccl-tests."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from stg.captures.calls import operation_named
+from stg.captures.dtypes import dtype_named, element_bytes
+from stg.captures.files import chunks_of
+from stg.errors import InputError
+from stg.inputs.documents import text_encodings
+
+# What a launcher puts before each line, and the comment mark, which some tools strip.
+_PREFIX = re.compile(r"^\s*(?:\d+:\s|\[[^\]]*\](?:<\w+>)?:)?\s*#?")
+_HEADER = re.compile(r"\bsize\s+count\s+type\b.*\bbusbw")
+_RANK = re.compile(r"Rank\s+(\d+)\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[.*?\])?\s*(.*)")
+_ROW = re.compile(r"\s*(\d+)\s+(\d+)\s+([a-z]\w*)\s+(.*)")
+_SECONDS_NS = {"us": 1e3, "ms": 1e6}
+
+
+class Exchange(NamedTuple):
+    operation: str
+    gpus: int
+    hosts: int | None
+    whole_bytes: int
+    time_ns: float  # out of place
+
+
+@dataclass
+class _Test:
+    name: str = ""
+    hosts: dict[int, str] = field(default_factory=dict)  # by rank
+    figures: int = 0  # the columns from the first time on
+    unit_ns: float = 1e3
+    rows: list[tuple[int, float, float, float]] = field(default_factory=list)  # bytes, time, and both bandwidths
+    sums: bool = False
+    is_cut: bool = False  # `size` is more than `count` elements
+
+
+def is_nccl_log(head: bytes) -> bool:
+    return bool(_HEADER.search(head.decode(text_encodings(head)[0], "replace")))
+
+
+def read_nccl_log(path: Path) -> list[Exchange]:
+    raw = b"".join(chunks_of(path))
+    tests, failure = [_Test()], ""
+    for line in (_PREFIX.sub("", line) for line in raw.decode(text_encodings(raw)[0], "replace").splitlines()):
+        started, rank = re.search(r"test starting: (\w+)", line), _RANK.search(line)
+        if tests[-1].figures and (started or rank or "nThread" in line or _HEADER.search(line)):
+            tests.append(_Test())
+        test = tests[-1]
+        if started:
+            test.name = started[1]
+        elif rank:
+            test.hosts[int(rank[1])] = rank[2]
+        elif _HEADER.search(line):
+            test.figures = len(line.split()) - line.split().index("time" if " time" in line else "cputime")
+        elif unit := re.search(r"\(elements\)\s+\((\w+)\)", line):
+            test.unit_ns = _SECONDS_NS.get(unit[1], 1e3)
+        elif test.figures and (row := _ROW.fullmatch(line)):
+            _add_row(test, *row.groups())
+        failure = failure or line.strip() * ("Test NCCL failure" in line or "Test CUDA failure" in line)
+    if not any(test.rows for test in tests):
+        raise InputError(f"{path} holds no measurement" + f", since the run failed: {failure[:200]}" * bool(failure))
+    return [exchange for test in tests if test.rows for exchange in _exchanges(test, path)]
+
+
+def _add_row(test: _Test, size: str, count: str, dtype: str, rest: str) -> None:
+    """Counted from the right, since `redop` and `root` come and go."""
+    words = rest.split()
+    figures = words[-test.figures :][:3]
+    if (
+        len(words) >= test.figures
+        and int(size)
+        and all(re.fullmatch(r"\d+(\.\d+)?(e[+-]?\d+)?", word) for word in figures)
+    ):
+        time, algorithm, bus = map(float, figures)
+        test.rows += [(int(size), time * test.unit_ns, algorithm, bus)] * (time > 0)
+        test.sums |= words[0] in ("sum", "prod", "max", "min", "avg")
+        test.is_cut |= int(size) > int(count) * max(element_bytes(dtype_named(dtype)), 8 * (not dtype_named(dtype)))
+
+
+def _exchanges(test: _Test, path: Path) -> list[Exchange]:
+    """An old or cut log names neither its collective nor its ranks, but its bus bandwidth follows from both."""
+    _, _, algorithm, bus = max(test.rows, key=lambda row: row[2])
+    ratio = bus / algorithm if algorithm else 1
+    operation = operation_named(test.name or path.name)
+    if operation == "unknown" and not test.name and test.sums:
+        operation = (
+            "reduce_scatter" if test.is_cut else "all_reduce" if ratio > 1.01 or len(test.hosts) == 2 else operation
+        )
+    if operation == "unknown" and not test.name:
+        raise InputError(f"{path} does not say which collective it timed. Put that in its name, as in all_gather.log.")
+    share = ratio / (2 if operation == "all_reduce" else 1)
+    gpus = max(test.hosts, default=-1) + 1
+    if share < 1 and algorithm >= 20 and abs(share - (gpus - 1) / max(gpus, 1)) > 0.003:
+        gpus = round(1 / (1 - share))
+    hosts = len(set(test.hosts.values())) if len(test.hosts) == gpus else None
+    return [Exchange(operation, gpus, hosts, size, time_ns) for size, time_ns, _, _ in test.rows]

@@ -1,0 +1,83 @@
+"""What Nsight Compute's metrics say of a kernel's work."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from stg.captures.op_costs import class_of
+from stg.metrics.ncu import Launch
+from stg.metrics.table import KernelSums
+
+_SCALAR = re.compile(r"sm(?:sp)?__sass_thread_inst_executed_op_([dfh])(add|mul|fma)_pred_on\.sum(\.per_cycle_elapsed)?")
+_TENSOR = re.compile(r"sm__ops_path_tensor_(?:op_\w+?_)?src_([a-z]+\d+)\w*\.sum")
+_TENSOR_USE = re.compile(r"pipe_tensor\w*\.(sum|avg\.pct\w+)$")
+_SCALAR_DTYPES = {"d": "fp64", "f": "fp32", "h": "fp16"}
+_SHARES = (
+    ("sm__throughput.avg.pct_of_peak_sustained_elapsed", "Compute (SM) Throughput%"),
+    ("gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed", "Memory Throughput%"),
+)
+
+
+def _first(metrics: Mapping[str, float], *names: str) -> float | None:
+    return next((metrics[name] for name in names if name in metrics), None)
+
+
+def time_ns(launch: Launch) -> float | None:
+    seconds = _first(launch.metrics, "gpu__time_duration.sum", "Duration")
+    return None if seconds is None else seconds * 1e9
+
+
+def moved_bytes(launch: Launch) -> float | None:
+    """To and from DRAM."""
+    metrics, halves = launch.metrics, [launch.metrics.get(f"dram__bytes_{way}.sum") for way in ("read", "write")]
+    rate, duration_ns = _first(metrics, "dram__bytes.sum.per_second", "Memory Throughput"), time_ns(launch)
+    if "dram__bytes.sum" in metrics or None not in halves:
+        return metrics.get("dram__bytes.sum", sum(half or 0 for half in halves))
+    return rate * duration_ns / 1e9 if rate is not None and duration_ns else None
+
+
+def flops_by_dtype(launch: Launch) -> Counter[str] | None:
+    """Unknown unless the counters cover the units that the kernel used."""
+    metrics = launch.metrics
+    cycles = _first(metrics, "smsp__cycles_elapsed.avg", "sm__cycles_elapsed.avg", "gpc__cycles_elapsed.avg")
+    scalar: dict[tuple[str, str], float] = {}
+    tensor: dict[str, float] = {}
+    for name, value in metrics.items():
+        if (found := _SCALAR.fullmatch(name)) and not found[3]:
+            scalar[found[1], found[2]] = value
+        elif found and cycles:
+            scalar.setdefault((found[1], found[2]), value * cycles)
+        elif found := _TENSOR.fullmatch(name):
+            tensor[found[1]] = max(tensor.get(found[1], 0), value)  # the finer counters are parts of the coarsest
+    uses_tensor_cores = any(value for name, value in metrics.items() if _TENSOR_USE.search(name))
+    is_product = class_of("", launch.name) in ("gemm", "attention", "conv") and not any(
+        _TENSOR_USE.search(n) for n in metrics
+    )
+    if not any(tensor.values()) and (uses_tensor_cores or not scalar or (is_product and not any(scalar.values()))):
+        return None
+    counts = Counter({dtype: round(value) for dtype, value in tensor.items()})
+    for (width, operation), value in scalar.items():
+        counts[_SCALAR_DTYPES[width]] += round(value) * (1 + (operation == "fma"))
+    return +counts
+
+
+def ncu_kernels(launches: Sequence[Launch]) -> list[KernelSums]:
+    found: dict[tuple[str, str], KernelSums] = {}
+    for launch in launches:
+        grid, block = ("x".join(re.findall(r"\d+", launch.facts.get(key, ""))) for key in ("Grid Size", "Block Size"))
+        shape, flops = f"grid {grid}, block {block}" * bool(grid), flops_by_dtype(launch)
+        dtype = flops.most_common(1)[0][0] if flops else None
+        sums = found.setdefault((launch.name, shape), KernelSums(launch.name, class_of("", launch.name), shape, dtype))
+        shares = [share for names in _SHARES if (share := _first(launch.metrics, *names)) is not None]
+        earlier = sums.measured_shares if sums.calls else [0, 0]
+        sums.measured_shares = (
+            [a + b for a, b in zip(earlier, shares, strict=True)] if len(shares) == len(earlier) == 2 else []
+        )
+        sums.add(
+            1, flops=None if flops is None else flops.total(), moved_bytes=moved_bytes(launch), time_ns=time_ns(launch)
+        )
+    return list(found.values())
+
+
+def device_of(launches: Sequence[Launch]) -> str:
+    return launches[0].facts.get("device__attribute_display_name") or launches[0].facts.get("Device Name", "")

@@ -1,0 +1,107 @@
+"""The deployments with the most throughput that fit, and that keep within the job's limits on latency."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from stg.errors import InputError, listing
+from stg.serving.deployment import Deployment, deploy
+from stg.serving.passes import Shape
+from stg.serving.service import Service
+from stg.synth.legality import expert_degrees, tensor_degrees
+from stg.synth.pieces import Blocks
+from stg.synth.request import Request
+from stg.units import divisors, memory_text
+
+# A step's time is nearly linear in its context, so this many samples rank as well as all.
+RANKING_STEPS = 2
+
+
+def _layouts(request: Request) -> list[Deployment]:
+    job, found, errors = request.job, [], []
+    for tp in [job.tp] if job.tp else tensor_degrees(request):
+        for pp in (
+            [job.pp] if job.pp else [n for n in divisors(max(job.gpus // tp, 1)) if n <= len(request.model.layers)]
+        ):
+            for etp in [job.etp] if job.etp else dict.fromkeys((1, tp if request.model.top_k else 1)):
+                for ep in [job.ep] if job.ep else expert_degrees(request, pp, etp):
+                    try:
+                        found.append(deploy(request, tp, pp, ep, etp, job.batch or 1))
+                    except InputError as error:
+                        errors.append(error)
+    if not found:
+        raise InputError(f"no plan is legal for this job. For the simplest, {errors[0]}")
+    return found
+
+
+class _Search:
+    def __init__(self, request: Request) -> None:
+        self.request = request.but(decode_steps=min(request.job.decode_steps, RANKING_STEPS))
+        self.lowered: dict[object, dict[Shape, Blocks]] = defaultdict(dict)
+
+    def at(self, layout: Deployment, batch: int) -> Service:
+        one, placement = layout.setup.strategy, layout.setup.placement
+        key = (
+            one.tp,
+            one.dp,
+            one.ep,
+            one.etp,
+            one.pp if self.request.job.rank_order[-2:] != "pp" else 0,
+            placement.gpus_per_domain,
+        )
+        return Service(replace(layout, request=self.request, batch=batch), self.lowered[key])
+
+    def batches(self, layout: Deployment) -> list[int]:
+        """Those that fit."""
+        capacity = int(self.at(layout, layout.batch).capacity)
+        most = min(capacity, self.request.framework.max_sequences)
+        return [layout.batch][: capacity >= layout.batch] if self.request.job.batch else list(range(1, most + 1))
+
+    def best_of(self, layout: Deployment, batches: list[int]) -> Iterator[Service]:
+        """Throughput and latency both grow with the batch, so the best is the largest within the limits."""
+        low, high = 0, len(batches)
+        while low < high:
+            middle = high - 1 if high == len(batches) else low if not low else (low + high) // 2
+            low, high = (low, middle) if self.at(layout, batches[middle]).missed_limits() else (middle + 1, high)
+        yield from (self.at(layout, batch) for batch in batches[low - 1 : low] if low)
+
+
+def ranked_services(request: Request, top: int) -> tuple[list[Service], int]:
+    """With the number of legal layouts."""
+    layouts, search = _layouts(request), _Search(request)
+    fitting = [(layout, batches) for layout in layouts if (batches := search.batches(layout))]
+    if not fitting:
+        raise _nothing_fits(request, min((search.at(one, one.batch) for one in layouts), key=_needed_bytes))
+    most = [(search.at(layout, batches[-1]).tokens_per_s, layout, batches) for layout, batches in fitting]
+    found: list[Service] = []
+    for bound, layout, batches in sorted(most, key=lambda entry: -entry[0]):
+        if len(found) >= top and bound <= found[top - 1].tokens_per_s:
+            break
+        found = sorted([*found, *search.best_of(layout, batches)], key=lambda service: -service.tokens_per_s)
+    if not found:
+        quickest = min((search.at(layout, batches[0]) for layout, batches in fitting), key=lambda one: one.latency_ns)
+        raise InputError(
+            f"no plan keeps within the limits. The quickest, {_flags(quickest)}, "
+            f"misses {listing(quickest.missed_limits(), 'and')}."
+        )
+    return [Service(replace(one.deployment, request=request)) for one in found[:top]], len(layouts)
+
+
+def _needed_bytes(service: Service) -> int:
+    return sum(service.memory_bytes.values())
+
+
+def _flags(service: Service) -> str:
+    job = service.job_document()
+    return " ".join(f"--{key} {job[key]}" for key in ("tp", "pp", "ep", "etp", "batch") if job[key] > 1 or key == "tp")
+
+
+def _nothing_fits(request: Request, closest: Service) -> InputError:
+    needed, device = _needed_bytes(closest), request.topology.device
+    return InputError(
+        f"no plan fits {request.model.spec.name} on {request.job.gpus:,} x {device.name}. "
+        f"The closest, {_flags(closest)}, needs {memory_text(needed)}, "
+        f"{memory_text(closest.memory_bytes['kv_cache'])} of it cache: "
+        f"{memory_text(needed - closest.budget_bytes)} over the memory fraction. Use more GPUs, a smaller --batch, "
+        "shorter sequences, --dtype fp8 or --kv-dtype fp8."
+    )

@@ -1,0 +1,143 @@
+"""An inference job placed on its hardware, as copies of one instance: the ranks that a pass runs on together."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
+
+from stg.errors import InputError, listing
+from stg.hardware.placement import place
+from stg.inputs.checked import to_document
+from stg.serving.passes import Shape
+from stg.synth.job import TRAINING_OPTIONS
+from stg.synth.legality import check_serving
+from stg.synth.request import Request
+from stg.synth.setup import Setup
+from stg.synth.strategy import Strategy, make_mesh
+from stg.units import divisors
+
+MAX_PREFILL_PASSES = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Deployment:
+    request: Request
+    setup: Setup  # of one instance, in the whole cluster's placement
+    batch: int
+
+    @property
+    def instances(self) -> int:
+        return self.request.job.gpus // self.setup.mesh.ranks
+
+    @property
+    def prefill_instances(self) -> int:
+        """In a pool of their own, which has the lowest ranks; or none."""
+        return (self.request.job.prefill_gpus or 0) // self.setup.mesh.ranks
+
+    @property
+    def decode_instances(self) -> int:
+        return self.instances - self.prefill_instances
+
+    @property
+    def rounds(self) -> int:
+        """The decode instances that each prefill instance serves in turn."""
+        return max(self.decode_instances // self.prefill_instances, 1) if self.prefill_instances else 1
+
+    @property
+    def sharers(self) -> int:
+        """The prefill instances that share out one decode instance's batch."""
+        return max(self.prefill_instances // self.decode_instances, 1)
+
+    @property
+    def chunk(self) -> int:
+        return self.request.job.prefill_chunk or self.request.framework.max_batched_tokens
+
+    @cached_property
+    def prefill_passes(self) -> list[Shape]:
+        """Of one round. Short prompts share a pass, and a long one takes several."""
+        prompt, sequences = self.request.prompt_len, -(-self.batch // self.sharers)
+        if self.request.job.mode == "decode":
+            return []
+        if sequences * prompt / self.chunk > MAX_PREFILL_PASSES:
+            raise InputError(
+                f"this prefill takes over the limit of {MAX_PREFILL_PASSES:,} passes. Use a larger --prefill-chunk."
+            )
+        if together := self.chunk // prompt:
+            return [Shape(min(together, sequences - done), prompt, 0, True) for done in range(0, sequences, together)]
+        starts = range(0, prompt, self.chunk)
+        return [Shape(1, min(self.chunk, prompt - past), past, past == starts[-1]) for past in starts] * sequences
+
+    @property
+    def decode_steps(self) -> int:
+        """Prefill gives the first token."""
+        steps = self.request.output_len - 1
+        return {"prefill": 0, "decode": max(steps, 1)}.get(self.request.job.mode, steps)
+
+    @cached_property
+    def sampled_steps(self) -> list[int]:
+        """The middles of equal stretches, so that each stands for as many."""
+        count = min(self.decode_steps, self.request.job.decode_steps)
+        return [(2 * n + 1) * self.decode_steps // (2 * count) for n in range(count)]
+
+    def decode_passes(self, step: int) -> list[Shape]:
+        """A pipeline cuts the batch, so that all its stages have work."""
+        count = min(self.setup.strategy.pp, self.batch)
+        return [
+            Shape((self.batch + n) // count, 1, self.request.prompt_len + step, True) for n in reversed(range(count))
+        ]
+
+    def job_document(self) -> dict[str, Any]:
+        request, one = self.request, self.setup.strategy
+        degrees = {
+            "tp": one.tp,
+            "cp": 1,
+            "pp": one.pp,
+            "vpp": 1,
+            "ep": one.ep,
+            "etp": one.etp,
+            "dp": one.dp * self.instances,
+        }
+        job = replace(
+            request.job,
+            **degrees,
+            batch=self.batch,
+            prompt_len=request.prompt_len,
+            output_len=request.output_len,
+            prefill_chunk=self.chunk,
+            sequence_parallel=one.sequence_parallel,
+            gpus_per_domain=self.setup.placement.gpus_per_domain,
+        )
+        return {
+            key: value for key, value in to_document(job).items() if key not in ("schema_version", *TRAINING_OPTIONS)
+        }
+
+
+def deploy(request: Request, tp: int, pp: int, ep: int, etp: int, batch: int) -> Deployment:
+    job = request.job
+    # Experts take each token once, so there the tensor-parallel ranks share the tokens out.
+    sequence_parallel = tp > 1 and (
+        bool(request.model.top_k) if job.sequence_parallel is None else job.sequence_parallel
+    )
+    whole = Strategy(tp, pp, 1, job.dp or max(job.gpus // (tp * pp), 1), sequence_parallel, "1f1b", 1, 1, ep, etp)
+    check_serving(request, whole)
+    width = next(count for count in divisors(job.gpus // pp) if count % tp == count % (ep * etp) == 0)
+    strategy, size = dataclasses.replace(whole, dp=width // tp), width * pp
+    mesh = make_mesh(replace(job, gpus=size), strategy, bool(request.model.top_k))
+    pipeline = (mesh.stride("pp"), mesh.stride("pp") * pp)
+    placement = place(request.topology, job.gpus, mesh.bounds, job.gpus_per_domain, pipeline)
+    if job.prefill_gpus:
+        counts = range(1, job.gpus // size)
+        even = [n * size for n in counts if max(n, job.gpus // size - n) % min(n, job.gpus // size - n) == 0]
+        if job.prefill_gpus not in even:
+            raise InputError(
+                f"each pool must hold whole instances of {size} GPUs, and one pool a multiple of the other's. "
+                + (f"Use --prefill-gpus {listing(even)}." if even else f"Use --gpus {2 * size} or more.")
+            )
+    return Deployment(request, Setup(request, strategy, mesh, placement), batch)
+
+
+def stated_deployment(request: Request) -> Deployment:
+    job = request.job
+    return deploy(request, job.tp or 1, job.pp or 1, job.ep or 1, job.etp or 1, job.batch or 1)

@@ -1,0 +1,142 @@
+"""One forward pass over some new tokens of some sequences, lowered block by block."""
+
+import math
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property, lru_cache
+from typing import NamedTuple, cast
+
+from stg.hardware.kernel_cost import AttentionShape, attention_ns, scan_ns
+from stg.model.graph import BATCH, SEQUENCE, SLOTS, Backward, Block, Op, Tensor
+from stg.parallel.layout import Layout, Plan
+from stg.parallel.shard import shard_block
+from stg.parallel.steps import Compute, ShardedBlock
+from stg.serving.cache import kept_by, latents_of, token_elements
+from stg.synth.kernels import Kernel, Launch, launches
+from stg.synth.pass_nodes import Node, pass_nodes
+from stg.synth.pass_timing import time_pass
+from stg.synth.pieces import Blocks, LoweredBlock, Piece, footprint_of
+from stg.synth.setup import Setup
+from stg.synth.widths import Widths
+from stg.units import round_up
+
+
+class Shape(NamedTuple):
+    """Of one replica's pass."""
+
+    sequences: int
+    tokens: int  # new ones, in each sequence
+    past: int  # those in the cache already
+    samples: bool  # whether it ends by choosing each sequence's next token
+
+
+@dataclass(frozen=True, eq=False)
+class PassSetup(Setup):
+    """The tokens of all the sequences stand in one row, as serving engines pack them."""
+
+    rows: int = 1
+
+    @cached_property
+    def dims(self) -> dict[str, int]:
+        strategy, model = self.strategy, self.model
+        rows = round_up(self.rows, strategy.tp if strategy.sequence_parallel else 1)
+        dims = super().dims | {BATCH: strategy.dp, SEQUENCE: rows}
+        if model.top_k:
+            # Only experts that get a token are read. This is how many do, if each token chooses at random.
+            experts = dims[name := str(model.sharding.experts)]
+            tokens = self.rows * strategy.dp / self.mesh.size(["edp"])
+            reached = experts / strategy.ep * (1 - (1 - model.top_k / experts) ** max(tokens, 1))
+            dims[name] = strategy.ep * max(round(reached), 1)
+        return dims
+
+    def local_size(self, dim: str, layout: Layout) -> int:
+        if dim != SLOTS:
+            return super().local_size(dim, layout)
+        # A rank may have fewer tokens than there are experts, so its share of an expert's slots is a fraction.
+        routed = self.rows * self.strategy.dp * self.model.top_k
+        return cast(
+            int, Fraction(routed, self.dims[str(self.model.sharding.experts)] * self.mesh.size(layout.axes_of(dim)))
+        )
+
+    def local_elements(self, dims: Collection[str], layout: Layout) -> int:
+        return math.ceil(super().local_elements(dims, layout))
+
+
+@lru_cache(maxsize=256)
+def _sharded(block: Block, plan: Plan, fuse: bool) -> tuple[ShardedBlock, list[Launch]]:
+    if block.is_loss:
+        # In place of the loss, every rank gathers the logits and picks a token.
+        logits = block.ops[-1].inputs[0]
+        tokens = Tensor("next_tokens", logits.dims[:-1], dtype="int64")
+        sample = Op("sample", "row_max", (logits,), (tokens,), whole=frozenset(logits.dims[-1:]), replicated=True)
+        block = replace(block, ops=(*block.ops[:-1], sample), output=tokens)
+    sharded = shard_block(block, Backward((), None, None, {}), plan)
+    return sharded, launches(sharded.forward, sharded.backward, fuse)[0]
+
+
+def lower_pass(setup: Setup, shape: Shape) -> Blocks:
+    """The head sees only each sequence's last token, and is absent from a pass that samples none."""
+    blocks = {}
+    for block in (block for block in setup.model.backward if shape.samples or not block.is_loss):
+        rows = shape.sequences * (1 if block.is_loss else shape.tokens)
+        sized = PassSetup(setup.request, setup.strategy, setup.mesh, setup.placement, rows=rows)
+        sharded, ordered = _sharded(block, setup.plan, setup.request.framework.fuse_projections)
+        widths = Widths(sized, sharded, block in setup.model.inner_blocks)
+        nodes = [
+            _over_the_cache(widths, block, shape, node) for node in pass_nodes(widths, ordered, [], overlapped=False)
+        ]
+        template, kernel_ns, elapsed_ns = time_pass(sized, nodes, 0, graphed=shape.tokens == 1)
+        output = sharded.forward.output
+        piece = Piece(template, Counter(kernel_ns), elapsed_ns, footprint_of(widths, {}, ordered, output, []))
+        blocks[block] = LoweredBlock(sharded, widths, {"forward": piece}, widths.bytes(output) if output else 0, [])
+    return blocks
+
+
+def _over_the_cache(widths: Widths, block: Block, shape: Shape, node: Node) -> Node:
+    """The kernels that look back along a sequence read what the block kept, and add to it."""
+    launch = node.work.meaning if node.work else None
+    if (
+        node.work is None
+        or not isinstance(launch, Kernel)
+        or launch.parts[0].op.kind not in ("attention", "scan", "conv")
+    ):
+        return node
+    setup, step, work = widths.setup, launch.parts[0], node.work
+    kept, device = kept_by(setup, block, step.op), setup.request.topology.device
+    own_bytes = sum(map(widths.bytes, (*launch.inputs, *launch.outputs)))
+    moved_bytes = own_bytes + shape.sequences * (kept.bytes_at(shape.past) + kept.bytes_at(shape.tokens))
+    flops = work.flops
+    if step.op.kind == "attention":
+        flops, attention = _attention(setup, block, step, shape, kept.window)
+        duration_ns = scan_ns(device, setup.dtype, flops, moved_bytes)
+        if shape.tokens > 1:
+            portable = setup.request.framework.attention == "portable"
+            duration_ns = attention_ns(device, setup.dtype, attention, flops, moved_bytes, False, portable)
+        duration_ns *= setup.request.framework.attention_factor
+    else:
+        flops = (
+            min(flops, 4 * shape.sequences * kept.state_bytes // setup.element_bytes) if shape.tokens == 1 else flops
+        )
+        duration_ns = scan_ns(device, setup.dtype, flops, moved_bytes)
+    return node._replace(
+        work=replace(work, flops=max(flops, 1), size_bytes=moved_bytes), duration_ns=max(round(duration_ns), 1)
+    )
+
+
+def _attention(
+    setup: Setup, block: Block, step: Compute, shape: Shape, window: int | None
+) -> tuple[int, AttentionShape]:
+    query, key, value = step.op.inputs[:3]
+    heads = token_elements(setup, query) // setup.dims[query.dims[-1]] * shape.sequences
+    widths = setup.dims[key.dims[-1]] + setup.dims[value.dims[-1]]
+    if (latents := latents_of(block, step.op)) and shape.tokens == 1:
+        # Decoding folds the up-projections into the query and the output, and attends to the latent itself.
+        sizes = [token_elements(setup, tensor) for tensor in latents]
+        widths = sum(sizes) + max(sizes)
+    end = shape.past + shape.tokens
+    reach = min(window or end, end)
+    growing = max(reach - shape.past, 0)  # the queries whose window is not yet full
+    pairs = growing * (2 * shape.past + growing + 1) // 2 + (shape.tokens - growing) * reach
+    return 2 * heads * pairs * widths, AttentionShape(heads, shape.tokens, pairs / shape.tokens, reach, widths / 2)

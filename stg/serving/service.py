@@ -1,0 +1,277 @@
+"""What a deployment would do on the real machine: its latencies, its memory, and where they go."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from stg.hardware.network_cost import message_ns
+from stg.model.model import Layer
+from stg.serving.cache import BLOCK_TOKENS, Kept, kept_by
+from stg.serving.deployment import Deployment
+from stg.serving.passes import Shape, lower_pass
+from stg.synth.links import pair_span, pipeline_message_ns
+from stg.synth.pieces import Blocks, Piece
+from stg.units import ELEMENT_BYTES, bytes_of, round_up
+
+TOKEN_BYTES = ELEMENT_BYTES["int64"]
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    weights_bytes: int
+    activations_bytes: int
+    runtime_bytes: int
+    kept: list[Kept]
+
+    def request_bytes(self, tokens: int) -> int:
+        return sum(one.bytes_at(tokens) for one in self.kept)
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weights_bytes + self.activations_bytes + self.runtime_bytes
+
+
+class Service:
+    def __init__(self, deployment: Deployment, lowered: dict[Shape, Blocks] | None = None) -> None:
+        self.deployment, self.setup, self.request = deployment, deployment.setup, deployment.request
+        self._lowered = {} if lowered is None else lowered
+
+    def job_document(self) -> dict[str, Any]:
+        return self.deployment.job_document()
+
+    def blocks(self, shape: Shape) -> Blocks:
+        if shape not in self._lowered:
+            self._lowered[shape] = lower_pass(self.setup, shape)
+        return self._lowered[shape]
+
+    def pieces(self, shape: Shape, stage: int) -> list[tuple[Layer, Piece]]:
+        blocks = self.blocks(shape)
+        return [
+            (layer, blocks[layer.block].pieces["forward"])
+            for layer in self.setup.stages[stage]
+            if layer.block in blocks
+        ]
+
+    @property
+    def overhead_ns(self) -> int:
+        """The engine's own work before each pass, on the first stage."""
+        return round(self.request.framework.pass_overhead * 1e3)
+
+    def message_bytes(self, shape: Shape, stage: int) -> int:
+        """What a stage hands on; the last hands its tokens back to the first."""
+        if stage == self.setup.strategy.pp - 1:
+            return shape.sequences * TOKEN_BYTES
+        return self.blocks(shape)[self.setup.stages[stage][-1].block].output_bytes
+
+    def stage_times(self, shape: Shape) -> list[tuple[int, int]]:
+        """Of each stage's pass, and of its message."""
+        pp = self.setup.strategy.pp
+        return [
+            (
+                sum(piece.elapsed_ns for _, piece in self.pieces(shape, stage)) + self.overhead_ns * (not stage),
+                pipeline_message_ns(self.setup, stage, (stage + 1) % pp, self.message_bytes(shape, stage))
+                if pp > 1
+                else 0,
+            )
+            for stage in range(pp)
+        ]
+
+    def transfer_bytes(self, stage: int) -> int:
+        """From one prefill rank, for one decode rank."""
+        sequences = -(-self.deployment.batch // self.deployment.sharers)
+        return max(sequences * self.memories[stage].request_bytes(self.request.prompt_len), 1)
+
+    def transfer_ns(self, stage: int) -> int:
+        """Between the pools' far ends."""
+        placement, first = self.setup.placement, stage * self.setup.mesh.stride("pp")
+        pair = pair_span(placement, first, first + (self.deployment.instances - 1) * self.setup.mesh.ranks)
+        return message_ns(placement, pair, self.transfer_bytes(stage))
+
+    @cached_property
+    def _prefill_ends_ns(self) -> tuple[int, int]:
+        """Of the passes, and of the last cache's transfer."""
+        deployment, pp = self.deployment, self.setup.strategy.pp
+        times = {shape: self.stage_times(shape) for shape in set(deployment.prefill_passes)}
+        free_ns, link_ns, sent_ns = [0] * pp, [0] * pp, [0] * pp
+        for _ in range(deployment.rounds):
+            for shape in deployment.prefill_passes:
+                arrival_ns = 0
+                for stage, (pass_ns, send_ns) in enumerate(times[shape]):
+                    free_ns[stage] = max(free_ns[stage], arrival_ns) + pass_ns
+                    arrival_ns = link_ns[stage] = max(free_ns[stage], link_ns[stage]) + send_ns
+            for stage in range(pp) if deployment.prefill_instances else ():
+                # The prefill ranks that share a decode rank also share its link.
+                sent_ns[stage] = max(sent_ns[stage], free_ns[stage]) + deployment.sharers * self.transfer_ns(stage)
+        return free_ns[-1], max(free_ns[-1], *sent_ns)
+
+    @property
+    def prefill_ns(self) -> int:
+        return self._prefill_ends_ns[1]
+
+    def step_ns(self, step: int) -> int:
+        """A part of the batch goes round the pipeline, unless a stage is too busy with the others to keep up."""
+        shapes = self.deployment.decode_passes(step)
+        times = {shape: self.stage_times(shape) for shape in set(shapes)}
+        round_trip_ns = max(sum(map(sum, own)) for own in times.values())
+        return max(
+            round_trip_ns, *(sum(times[shape][stage][0] for shape in shapes) for stage in range(self.setup.strategy.pp))
+        )
+
+    @cached_property
+    def decode_ns(self) -> float:
+        return sum(map(self.step_ns, self.deployment.sampled_steps)) * self.step_weight
+
+    @property
+    def step_weight(self) -> float:
+        return self.deployment.decode_steps / max(len(self.deployment.sampled_steps), 1)
+
+    @property
+    def latency_ns(self) -> float:
+        return self.prefill_ns + self.decode_ns
+
+    def weighted_passes(self) -> Iterator[tuple[str, Shape, float]]:
+        """Each pass, with how many it stands for."""
+        for shape, count in Counter(self.deployment.prefill_passes).items():
+            yield "prefill", shape, count * self.deployment.rounds
+        for step in self.deployment.sampled_steps:
+            yield from (("decode", shape, self.step_weight) for shape in self.deployment.decode_passes(step))
+
+    @cached_property
+    def parts_ns(self) -> tuple[dict[str, float], Counter[str]]:
+        """Of the latency on the busiest stage, and of its compute."""
+        stages = []
+        for stage in range(self.setup.strategy.pp):
+            kernel_ns, elapsed_ns, passes = Counter[str](), 0.0, 0.0
+            for _, shape, weight in self.weighted_passes():
+                passes += weight
+                for piece, count in _counted(self.pieces(shape, stage)):
+                    kernel_ns.update({part: round(count * weight * ns) for part, ns in piece.kernel_ns.items()})
+                    elapsed_ns += count * weight * piece.elapsed_ns
+            stages.append((elapsed_ns + passes * self.overhead_ns * (not stage), elapsed_ns, kernel_ns))
+        busy_ns, elapsed_ns, kernel_ns = max(stages, key=lambda entry: entry[0])
+        transfer_ns = self.prefill_ns - self._prefill_ends_ns[0]
+        parts = {"compute": kernel_ns.total(), "tensor_parallel": elapsed_ns - kernel_ns.total()}
+        parts |= {
+            "pipeline": self.latency_ns - busy_ns - transfer_ns,
+            "engine": busy_ns - elapsed_ns,
+            "kv_transfer": transfer_ns,
+        }
+        return {part: max(round(ns), 0) for part, ns in parts.items()}, kernel_ns
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Generated by the cluster; or under `prefill`, read. Two pools work on different batches at once."""
+        deployment, mode = self.deployment, self.request.job.mode
+        tokens = {"prefill": self.request.prompt_len, "decode": deployment.decode_steps}.get(
+            mode, self.request.output_len
+        )
+        period_ns = max(self.prefill_ns, self.decode_ns) if deployment.prefill_instances else self.latency_ns
+        return deployment.decode_instances * self.setup.strategy.dp * deployment.batch * tokens / period_ns * 1e9
+
+    @property
+    def mfu(self) -> float:
+        """The FLOPs of products and attention, over those that the GPUs could do while the throughput holds."""
+        deployment, flops = self.deployment, {"prefill": 0.0, "decode": 0.0}
+        for phase, shape, weight in self.weighted_passes():
+            for layer in self.setup.model.layers:
+                works = (
+                    self.blocks(shape)[layer.block].pieces["forward"].template.works
+                    if layer.block in self.blocks(shape)
+                    else ()
+                )
+                flops[phase] += weight * sum(
+                    w.flops for w in works if w.op_class in ("gemm", "matmul", "attention", "scan")
+                )
+        instances = {
+            "prefill": deployment.prefill_instances or deployment.instances,
+            "decode": deployment.decode_instances,
+        }
+        period_ns = max(self.prefill_ns, self.decode_ns) if deployment.prefill_instances else self.latency_ns
+        peak = self.request.topology.device.peak_flops(self.request.job.dtype) or 1
+        done = sum(flops[phase] * instances[phase] for phase in flops) / deployment.instances / self.setup.strategy.pp
+        return done / period_ns * 1e9 / peak
+
+    @cached_property
+    def memories(self) -> list[StageMemory]:
+        """An engine sets room aside for its largest pass, and gives the cache the rest."""
+        setup, framework = self.setup, self.request.framework
+        sequences = max(min(framework.max_sequences, self.deployment.chunk), self.deployment.batch)
+        blocks = self.blocks(Shape(sequences, -(-self.deployment.chunk // sequences), 0, True))
+        held = {
+            block: {
+                tensor: bytes_of(setup.local_elements(tensor.dims, value.layout), lowered.widths.dtype(value))
+                for tensor, value in lowered.sharded.parameters.items()
+            }
+            for block, lowered in blocks.items()
+        }
+        kept = {block: [one for op in block.ops if any(one := kept_by(setup, block, op))] for block in blocks}
+        return [
+            StageMemory(
+                sum(
+                    size
+                    for layer in layers
+                    for tensor, size in held[layer.block].items()
+                    if not self._is_shared(layer, tensor, layers)
+                ),
+                max(
+                    blocks[layer.block].pieces["forward"].footprint.peak_bytes + blocks[layer.block].output_bytes
+                    for layer in layers
+                ),
+                round(framework.runtime_memory * 2**30),
+                [one for layer in layers for one in kept[layer.block]],
+            )
+            for layers in setup.stages
+        ]
+
+    def _is_shared(self, layer: Layer, tensor: Any, layers: Sequence[Layer]) -> bool:
+        owner = self.setup.model.ties.get((layer.name, tensor))
+        return owner is not None and any(other.name == owner[0] for other in layers)
+
+    @property
+    def request_tokens(self) -> int:
+        request = self.request
+        return round_up(request.prompt_len + request.output_len * (request.job.mode != "prefill"), BLOCK_TOKENS)
+
+    @property
+    def budget_bytes(self) -> int:
+        return int(self.request.topology.device.memory_bytes * self.request.job.memory_fraction)
+
+    @cached_property
+    def capacity(self) -> float:
+        """The requests that one replica's cache holds."""
+        rooms = ((self.budget_bytes - one.fixed_bytes, one.request_bytes(self.request_tokens)) for one in self.memories)
+        return max(min(room / size if size else 2**30 * (room >= 0) for room, size in rooms), 0)
+
+    @property
+    def fits(self) -> bool:
+        return self.capacity >= self.deployment.batch
+
+    @property
+    def memory_bytes(self) -> dict[str, int]:
+        """Of the fullest stage, with the part of the cache that this batch fills."""
+        stages = (
+            {"weights": one.weights_bytes, "kv_cache": self.deployment.batch * one.request_bytes(self.request_tokens)}
+            | {"activations": one.activations_bytes, "runtime": one.runtime_bytes}
+            for one in self.memories
+        )
+        return max(stages, key=lambda parts: sum(parts.values()))
+
+    def missed_limits(self) -> list[str]:
+        job, steps = self.request.job, self.deployment.decode_steps
+        figures = {
+            "max_ttft": self.prefill_ns,
+            "max_itl": self.decode_ns / max(steps, 1),
+            "max_latency": self.latency_ns,
+        }
+        return [
+            f"--{key.replace('_', '-')} {limit:g} s, with {ns / 1e9:.4g} s"
+            for key, ns in figures.items()
+            if (limit := getattr(job, key)) is not None and ns / 1e9 > limit
+        ]
+
+
+def _counted(pieces: Sequence[tuple[Layer, Piece]]) -> list[tuple[Piece, int]]:
+    by_block = {layer.block: piece for layer, piece in pieces}
+    return [(by_block[block], count) for block, count in Counter(layer.block for layer, _ in pieces).items()]
