@@ -144,3 +144,82 @@ def test_a_fault_in_the_users_code_is_named(tmp_path, code, message):
     (tmp_path / "model.py").write_text(code)
     with pytest.raises(stg.InputError, match=message):
         stg.capture(f"{tmp_path}/model.py:build", output=tmp_path / "bundle")
+
+
+CASES = """
+import torch, torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+class Net(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.a, self.b, self.run = nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False), run
+        self.experts, self.lstm = nn.Parameter(torch.empty(4, 64, 64)), nn.LSTM(64, 64)
+    def forward(self, x):
+        return self.run(self, x)
+
+def case(run):
+    return lambda: (Net(run).to(torch.bfloat16), torch.empty(64, 64, dtype=torch.bfloat16))
+
+def attend(q):
+    return functional.scaled_dot_product_attention(q, q, q, None, 0.1, True)
+
+ends = torch.tensor([16, 32, 48, 64], dtype=torch.int32)
+two = case(lambda net, x: (net.a(x), net.b(x)))
+dropout = case(lambda net, x: attend(net.a(x).view(1, 1, 64, 64)))
+grouped = case(lambda net, x: torch._grouped_mm(x, net.experts.transpose(1, 2), offs=ends).square())
+lstm = case(lambda net, x: net.lstm(x[None])[0])
+fft = case(lambda net, x: torch.fft.fft(net.a(x).float()).real)
+
+def autocast():
+    def run(net, x):
+        with torch.autocast("cuda", torch.bfloat16):
+            return net.a(x)
+    return Net(run), torch.empty(64, 64)
+
+def hooked():
+    pairs = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])]
+    model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64, bias=False), None, None, 0, True, True, pairs[0])
+    model.register_comm_hook(None, bf16_compress_hook)
+    return model, torch.empty(64, 64)
+"""
+PRODUCT_FLOPS = 2 * 64**3
+
+
+@pytest.fixture
+def captured(tmp_path):
+    (tmp_path / "cases.py").write_text(CASES)
+    return lambda name, **options: stg.capture(f"{tmp_path}/cases.py:{name}", output=tmp_path / name, **options)
+
+
+@pytest.mark.parametrize(("name", "products"), [("two", 4), ("grouped", 2), ("lstm", 16), ("dropout", 2)])
+def test_every_product_is_found_forward_and_backward(captured, name, products):
+    nodes = read_nodes(captured(name).output, 0)
+    assert gemm_flops(nodes) == products * PRODUCT_FLOPS
+    assert sum(node["op_class"] == "attention" for node in nodes) == 2 * (name == "dropout")
+
+
+def test_autocast_for_cuda_narrows_the_products(captured):
+    products = [node for node in read_nodes(captured("autocast").output, 0) if node["op_class"] == "gemm"]
+    assert [node["tensor_size"] for node in products] == [3 * 64 * 64 * 2] * 2
+
+
+def test_an_op_with_no_rule_is_named(captured):
+    assert any("aten::_fft_r2c" in warning for warning in captured("fft").warnings)
+
+
+def test_ddp_takes_its_group_by_position_and_a_compressing_hook(captured):
+    bundle = captured("hooked", gpus=4).output
+    assert sizes(read_nodes(bundle, 0), "ALL_REDUCE") == [64 * 64 * 2]
+    assert sorted(read_json(bundle, "comm_groups.json").values()) == [[0, 1], [2, 3]]
+
+
+def test_a_recording_without_its_host_trace(tmp_path):
+    import torch
+
+    for host_trace in (True, False):
+        with stg.record(tmp_path, host_trace=host_trace):
+            torch.ones(4, 4) @ torch.ones(4, 4)
+    assert [path.name for path in tmp_path.iterdir()] == ["kineto.0.json"]

@@ -206,6 +206,7 @@ def two_by_two(trace, rank):
     first = rank in (0, 3)
     trace.collective("allreduce", 10, pair, 10 if first else 20, 100, launch=0 if first else 5)
     trace.op("nccl:all_reduce", 5 * first, 4, [[2**20]])
+    trace.op("Optimizer.step#SGD.step", 200, 1)
     trace.collective("allreduce", 2**20, across, 20 if first else 10, 100, stream=30, launch=5 * first + 1)
 
 
@@ -247,6 +248,24 @@ def test_a_capture_with_no_gradient_reduction_is_not_widened(tmp_path, imported)
     with pytest.raises(stg.InputError, match="--independent"):
         imported(trace.save(tmp_path / "in.json"), gpus=4)
     assert imported(tmp_path / "in.json", gpus=4, independent=True).kernel_count == 4
+
+
+def test_a_flat_tensor_is_no_gradient_in_a_capture_with_no_backward_pass(tmp_path, imported):
+    def fill(trace, rank):
+        trace.op("nccl:all_reduce", 0, 4, [[2**20]])
+        trace.collective("allreduce", 2**20, [0, 1], 10, 100, launch=1)
+
+    with pytest.raises(stg.InputError, match="of activations"):
+        imported(save_ranks(tmp_path / "in", 2, fill), gpus=4)
+
+
+def test_a_slow_host_is_named_and_can_be_left_out(tmp_path, imported):
+    trace = Kineto()
+    for n in range(10):
+        trace.kernel("k", 1000 * n + 2, 10, launch=1000 * n)
+    result = imported(trace.save(tmp_path / "in.json"))
+    assert time_us(result) == pytest.approx(9010, abs=2) and "--without-host" in result.warnings[0]
+    assert time_us(imported(tmp_path / "in.json", without_host=True)) == pytest.approx(100, abs=1)
 
 
 def test_a_window_that_cuts_through_collectives_is_trimmed(tmp_path, imported):

@@ -1,7 +1,7 @@
 """`stg import`, on public captures, against the counts and sums that were worked out from the files."""
 
+import gzip
 import json
-import shutil
 from collections import Counter
 
 import pytest
@@ -82,17 +82,39 @@ def test_whole_runs_validate_clean_and_finish(tmp_path, sample):
     assert len(astra_sim_finishes(tmp_path)) == 8
 
 
-def test_megatrons_time_follows_the_bandwidth_by_no_more_than_its_transfers(tmp_path):
-    stg.import_captures(CAPTURES / "pairs/megatron-tp8", output=tmp_path / "full")
-    shutil.copytree(tmp_path / "full", tmp_path / "slow")
-    network = (tmp_path / "full/network.yml").read_text()
+def with_slower_links(folder, factor):
+    network = (folder / "network.yml").read_text()
     (bandwidth,) = json.loads(network.partition("bandwidth: ")[2].splitlines()[0])
-    (tmp_path / "slow/network.yml").write_text(network.replace(str(bandwidth), str(bandwidth / 2)))
-    full, slow = (stg.simulate(tmp_path / name) for name in ("full", "slow"))
+    (folder / "network.yml").write_text(network.replace(str(bandwidth), str(bandwidth / factor)))
+    return stg.simulate(folder)
+
+
+def test_megatrons_hosts_hide_slower_links_until_its_idle_time_is_used_up(tmp_path):
+    result = stg.import_captures(CAPTURES / "pairs/megatron-tp8", output=tmp_path)
+    assert "--without-host" in result.warnings[0]
+    full, half, twentieth = (with_slower_links(tmp_path, factor) for factor in (1, 2, 10))
     transfer_ns = full.ranks[0].exposed_comm_ns - full.ranks[0].waiting_ns
-    # 84 ring all-reduces of 5.4 GB in all, over 8 ranks. Those of backward partly run beside a product.
-    wire_ns = 2 * 7 / 8 * 5_435_916_288 / (bandwidth * 2**30) * 1e9
-    assert 0.75 * wire_ns < transfer_ns < wire_ns and 0 < slow.time_ns - full.time_ns <= wire_ns
+    assert transfer_ns < max(rank.idle_ns for rank in full.ranks) and half.time_ns == pytest.approx(full.time_ns, 0.01)
+    assert twentieth.time_ns > 15 * transfer_ns + full.ranks[0].compute_ns > full.time_ns
+
+
+def test_without_its_hosts_megatron_follows_the_bandwidth_and_the_kernel_times(tmp_path):
+    faster = tmp_path / "faster"
+    faster.mkdir()
+    for path in (CAPTURES / "pairs/megatron-tp8").glob("device.*"):
+        trace = json.loads(gzip.decompress(path.read_bytes()))
+        for event in trace["traceEvents"]:
+            if event.get("cat") == "kernel" and "nccl" not in event["name"]:
+                event["dur"] /= 2
+        (faster / path.stem).write_text(json.dumps(trace))
+    for name, source in (("full", CAPTURES / "pairs/megatron-tp8"), ("fast", faster)):
+        stg.import_captures(source, output=tmp_path / name, without_host=True)
+    full, half = (with_slower_links(tmp_path / "full", factor) for factor in (1, 2))
+    rank = full.ranks[0]
+    # Ring all-reduces of 5.4 GB in all, over 8 ranks, which nothing hides.
+    bandwidth = 2 * json.loads((tmp_path / "full/network.yml").read_text().partition("bandwidth: ")[2].split()[0])[0]
+    assert half.time_ns - full.time_ns == pytest.approx(2 * 7 / 8 * 5_435_916_288 / bandwidth / 2**30 * 1e9, rel=0.01)
+    assert full.time_ns - stg.simulate(tmp_path / "fast").time_ns == pytest.approx(rank.compute_ns / 2, rel=0.05)
 
 
 def test_ddp_keeps_its_overlap_when_widened(tmp_path):

@@ -246,3 +246,39 @@ def test_the_ddp_capture_against_tracelens():
     expected = EXPECTED["kineto/a100-ddp-nccl-meta/rank0.json.gz"]["collectives_on_kernels"]
     rows = {row["operation"].upper(): (row["count"], row["bytes"]) for row in stg.collective(path).collectives}
     assert rows == {KINDS[name]: (entry["count"], entry["in_bytes"]) for name, entry in expected.items()}
+
+
+def test_a_causal_flag_after_a_dropout_of_zero_halves_attentions_flops(tmp_path):
+    trace, shape = Kineto(), [1, 2, 1024, 64]
+    arguments = {"Input Dims": [shape] * 3 + [[]] * 2, "Input type": ["c10::BFloat16"] * 3 + ["Scalar"] * 2}
+    arguments["Concrete Inputs"] = ["", "", "", "0.", "True"]
+    trace.event("cpu_op", "aten::_scaled_dot_product_flash_attention", 0, 5, **arguments)
+    trace.kernel("flash_fwd_kernel", 10, 100, launch=1)
+    rate = stg.report(trace.save(tmp_path / "in")).top_kernels[0]["flops_per_s"]
+    assert rate == pytest.approx(2 * 2 * 2 * 1024 * 512 * 64 / 100e-6)
+
+
+def test_more_steps_of_the_same_run_are_no_regression(tmp_path):
+    for steps in (1, 4):
+        trace = Kineto()
+        for step in range(steps):
+            trace.op(f"ProfilerStep#{step}", 200 * step, 200, cat="user_annotation")
+            trace.kernel("gemm", 200 * step + 90, 100, launch=200 * step + 80)
+        trace.save(tmp_path / f"{steps}.json")
+    result = stg.compare(tmp_path / "1.json", tmp_path / "4.json", fail_over=1)
+    assert [row["time_us"] for row in result.traces] == [100, 100] and not result.regressed
+    assert "pauses between steps are left out" in result.warnings[0]
+
+
+def test_a_late_rank_can_cost_all_that_the_others_wait(tmp_path):
+    def fill(trace, rank):
+        trace.kernel("gemm", 0, 100 + 80 * rank)
+        trace.collective("allreduce", 1024, [0, 1], 100 + 80 * rank, 90 - 80 * rank)
+
+    advice = stg.collective(save_ranks(tmp_path / "in", 2, fill)).recommendations[0]
+    assert (advice["measured_us"], advice["max_saving_us"]) == (40, 80)
+
+
+def test_a_guessed_group_is_said_to_be_one(tmp_path):
+    trace = one_rank(tmp_path / "in", ("_Z23ncclDevKernel_AllReducev", 0, 10))
+    assert "taken to be among all ranks" in stg.collective(trace).warnings[0]

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from stg.api import PathName
-from stg.api.importing import Imported, ImportOptions, write_import
+from stg.api.importing import Imported, write_import
 from stg.bundle.folder import check_target
+from stg.bundle.imported import ImportOptions
 from stg.captures.attribution import call_of
 from stg.captures.recording import Recording
 from stg.captures.widening import tiling
@@ -35,7 +36,7 @@ def capture(
     first = record_step(Path(file), name, 0, world_size)
     mirrored = not every_rank and _stands_for_all(first, world_size)
     others = (record_step(Path(file), name, rank, world_size) for rank in range(1, 1 if mirrored else world_size))
-    return write_import(chain([first], others), Path(output), topology, ImportOptions(), mirrored=mirrored)
+    return write_import(chain([first], others), Path(output), ImportOptions(topology=str(topology), mirrored=mirrored))
 
 
 def _stands_for_all(first: Recording, world_size: int) -> bool:
@@ -52,8 +53,11 @@ def _need_torch(what: str) -> None:
 
 
 @contextmanager
-def record(folder: PathName) -> Iterator[Any]:
-    """Record the block as this rank's host and Kineto traces, ready for `stg import`. It gives PyTorch's profiler."""
+def record(folder: PathName, *, host_trace: bool = True) -> Iterator[Any]:
+    """Record the block as this rank's host and Kineto traces, ready for `stg import`. It gives PyTorch's profiler.
+
+    The host trace adds each op's tensors and groups, but slows the host much more than Kineto does.
+    """
     _need_torch("stg.record")
     import torch
     from torch import profiler
@@ -64,7 +68,8 @@ def record(folder: PathName) -> Iterator[Any]:
     finals = [folder / f"{kind}.{rank}.json" for kind in ("host", "kineto")]
     host, kineto = partials = [folder / f".{path.name}" for path in finals]
     observer = profiler.ExecutionTraceObserver()
-    observer.register_callback(str(host))
+    if host_trace:
+        observer.register_callback(str(host))
     activities = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * torch.cuda.is_available()]
     settings = torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=torch.cuda.is_available())
 
@@ -76,14 +81,20 @@ def record(folder: PathName) -> Iterator[Any]:
     try:
         drain()
         with profiler.profile(
-            activities=activities, record_shapes=True, execution_trace_observer=observer, experimental_config=settings
+            activities=activities,
+            record_shapes=True,
+            execution_trace_observer=observer if host_trace else None,
+            experimental_config=settings,
         ) as running:
             yield running
             drain()
         observer.unregister_callback()  # which completes the host trace's JSON
         running.export_chrome_trace(str(kineto))
         for partial, final in zip(partials, finals, strict=True):
-            partial.replace(final)
+            if partial.exists():
+                partial.replace(final)
+            else:
+                final.unlink(missing_ok=True)  # an earlier recording's would not pair with this one
     finally:
         observer.unregister_callback()
         for partial in partials:

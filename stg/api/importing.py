@@ -3,15 +3,12 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
-
-from msgspec import Meta, Struct
 
 from stg.api import PathName
 from stg.bundle.folder import check_target
-from stg.bundle.imported import Import
+from stg.bundle.imported import Import, ImportOptions
 from stg.captures.gathering import recordings
-from stg.captures.matching import MAX_RANKS
+from stg.captures.matching import GROUP_DOUBTS
 from stg.captures.recording import Recording
 from stg.errors import InputError, listing
 from stg.hardware.topology import topology_for
@@ -21,6 +18,7 @@ from stg.trace.trace import Progress
 from stg.units import counted, time_text
 
 FAITHFUL_REPLAY = 0.05
+HOST_BOUND = 0.9
 
 
 @dataclass(frozen=True)
@@ -41,11 +39,6 @@ class Imported:
     warnings: tuple[str, ...]
 
 
-class ImportOptions(Struct):
-    step: Annotated[int, Meta(ge=0, le=2**40)] | None = None
-    gpus: Annotated[int, Meta(ge=1, le=MAX_RANKS)] | None = None
-
-
 def import_captures(
     *paths: PathName,
     output: PathName,
@@ -54,33 +47,25 @@ def import_captures(
     independent: bool = False,
     topology: PathName | None = None,
     replay_only: bool = False,
+    without_host: bool = False,
     progress: Progress | None = None,
 ) -> Imported:
     """Turn Kineto traces, PyTorch host traces or Nsight Systems reports into a bundle."""
-    options = convert({"step": step, "gpus": gpus}, ImportOptions)
+    flags = {"independent": independent, "replay_only": replay_only, "without_host": without_host}
+    options = convert({"step": step, "gpus": gpus, "topology": topology} | flags, ImportOptions)
     if not paths:
         raise InputError("give the files of a capture, or their folder")
     if independent and not gpus:
         raise InputError("--independent needs --gpus N")
     found = recordings([Path(path) for path in paths], options.step, progress)
-    return write_import(found, Path(output), topology, options, independent, replay_only)
+    return write_import(found, Path(output), options)
 
 
-def write_import(
-    found: Iterable[Recording],
-    output: Path,
-    topology: PathName | None,
-    options: ImportOptions,
-    independent: bool = False,
-    replay_only: bool = False,
-    mirrored: bool = False,
-) -> Imported:
+def write_import(found: Iterable[Recording], output: Path, options: ImportOptions) -> Imported:
     check_target(output, 0, 0)
-    result = Import(
-        found, None if topology is None else str(topology), options.gpus, independent, replay_only, mirrored
-    )
+    result = Import(found, options)
     counts, captured, cluster = result.counts, result.captured, result.cluster
-    notes, warnings = tuple(_notes(result)), tuple(_warnings(result, named=topology is not None))
+    notes, warnings = tuple(_notes(result)), tuple(_warnings(result))
     facts = {"topology": result.topology.name, "step": options.step, "gpus": options.gpus, "notes": notes}
     nodes, size_bytes = result.write(output, facts | {"warnings": warnings})
     kernels = 0
@@ -128,8 +113,7 @@ def _notes(result: Import) -> Iterator[str]:
     for key, text in (
         ("unknown calls", f"have an unknown type, size or peer{stand_in}"),
         ("replayed calls", f"are reduces, gathers or scatters, which ASTRA-sim cannot time{stand_in}"),
-        ("assumed groups", "name no group, and are taken to be among all ranks"),
-        ("guessed groups", "give only their group's size, so its members are inferred"),
+        *GROUP_DOUBTS.items(),
         (
             "uneven calls",
             "differ in size between ranks" + ", so they are sends and receives" * (not result.replay_only),
@@ -138,6 +122,8 @@ def _notes(result: Import) -> Iterator[str]:
     ):
         if counts[key]:
             yield f"{counts[key]:,} of the {counts['calls'] + counts['trimmed']:,} communication calls {text}"
+    if result.options.without_host:
+        yield "the host's time between launches is left out"
     if counts["lone calls"]:
         yield f"{counts['lone calls']:,} collectives are in a group of one rank, so send nothing and are left out"
     if result.cluster.mirrored and result.cluster.ranks > 1:
@@ -147,11 +133,11 @@ def _notes(result: Import) -> Iterator[str]:
         yield f"{counted(len(result.captured), 'captured rank')} replicated to {result.cluster.ranks:,}, {how}"
 
 
-def _warnings(result: Import, named: bool) -> Iterator[str]:
+def _warnings(result: Import) -> Iterator[str]:
     yield from result.warnings
     counts, first = result.counts, result.captured[0]
     if counts["trimmed"]:
-        yield f"{counted(counts['trimmed'], 'communication call')} that not all members' windows hold are trimmed"
+        yield f"{counted(counts['trimmed'], 'communication call')} are trimmed: a partner's capture has no match"
     if result.matched.disagreement:
         yield f"{result.matched.disagreement} So the settings replay each collective's duration, whatever the network."
     elif result.absent:
@@ -162,7 +148,7 @@ def _warnings(result: Import, named: bool) -> Iterator[str]:
     elif result.all_unknown:
         yield "the capture has no message sizes, so collectives replay their duration, whatever the network"
     if (
-        not named
+        not result.options.topology
         and not topology_for(first.device)
         and (counts["calls"] or not first.span_ns)
         and not (result.replay_only and first.span_ns)
@@ -170,10 +156,16 @@ def _warnings(result: Import, named: bool) -> Iterator[str]:
         device = first.device or "unnamed device"
         yield f"no preset matches the {device}, so {result.topology.name} stands in. See --topology."
     worst = max(result.captured, key=lambda one: abs(one.replay_ns - one.span_ns) / max(one.span_ns, 1))
-    if abs(worst.replay_ns - worst.span_ns) > FAITHFUL_REPLAY * worst.span_ns:
+    slowest = max(result.captured, key=lambda one: one.counts["host ns"])
+    if not result.options.without_host and slowest.counts["host ns"] > HOST_BOUND * slowest.span_ns:
         yield (
-            f"rank {worst.rank} took {time_text(worst.span_ns)}, and replays in {time_text(worst.replay_ns)}: it ran "
-            "several kernels, or several collectives, at once, and ASTRA-sim has one slot for each"
+            f"the host of rank {slowest.rank} needs {slowest.counts['host ns'] / slowest.span_ns:.0%} of the time to "
+            "launch its work, so other kernels or links will change little. Profiling slows a host; --without-host "
+            "leaves its time out."
         )
+    if not result.options.without_host and abs(worst.replay_ns - worst.span_ns) > FAITHFUL_REPLAY * worst.span_ns:
+        why = "it ran several kernels, or several collectives, at once, and ASTRA-sim has one slot for each"
+        why = why if worst.replay_ns > worst.span_ns else "the calls that are left out took the rest"
+        yield f"rank {worst.rank} took {time_text(worst.span_ns)}, and replays in {time_text(worst.replay_ns)}: {why}"
     if result.cluster.ranks == 1:
         yield "ASTRA-sim cannot run a network of one device, so the bundle has an idle second rank"

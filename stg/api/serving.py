@@ -41,7 +41,7 @@ def serving_warnings(service: Service) -> Iterator[str]:
     if not service.fits:
         yield (
             f"this plan needs {memory_text(sum(service.memory_bytes.values()))} a GPU, but the fraction allows "
-            f"{memory_text(service.budget_bytes)}, so the cache holds {counted(int(service.capacity), 'request')} at once"
+            f"{memory_text(service.budget_bytes)}, so the cache holds {counted(int(service.capacity), 'request')}"
         )
     yield from (f"this plan misses {missed}" for missed in service.missed_limits())
     ignored = [

@@ -15,8 +15,9 @@ from stg.astra.backends import BACKENDS, backend_named_in
 from stg.astra.settings import LOGGING_FILE, remote_memory_file
 from stg.astra.workload import GROUPS, MEMORY, Workload
 from stg.errors import InputError
+from stg.inputs.documents import is_gzipped
 from stg.trace.chakra_reader import UnreadableError
-from stg.trace.rank_files import is_gzipped, read_content
+from stg.trace.rank_files import read_content
 
 _FINISHED = re.compile(r"sys\[(\d+)\] finished, (\d+) cycles(?:, exposed communication (\d+) cycles)?")
 _GPU_TIME = re.compile(r"sys\[(\d+)\], GPU time: (\d+)")

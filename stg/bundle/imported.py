@@ -1,14 +1,18 @@
 """The bundle of a capture. Ranks are read one at a time and wait on disk, so memory does not grow with them."""
 
 import json
+import os
 import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta, Struct
 
 from stg.astra import settings
 from stg.astra.export import export, export_cohort, needs_relays
@@ -19,8 +23,8 @@ from stg.bundle.manifest import SCHEMA_VERSION
 from stg.captures.binding import Binder, is_simulated, number_groups, tally
 from stg.captures.gathering import steps_with_work
 from stg.captures.gpu_graph import gpu_graph
-from stg.captures.graph import Graph, Talk
-from stg.captures.matching import Part, match, world_size_of
+from stg.captures.graph import HOST, Talk
+from stg.captures.matching import MAX_RANKS, Part, match, world_size_of
 from stg.captures.op_graph import cpu_graph, modelled_graph
 from stg.captures.ordering import agreed_order
 from stg.captures.recording import Recording
@@ -32,11 +36,21 @@ from stg.hardware.placement import Placement, lone_pair, place
 from stg.hardware.topology import Topology, load_topology, topology_for
 from stg.sim.engine import run_trace
 from stg.trace.chakra_writer import encode_ranks
-from stg.trace.template import ints
+from stg.trace.template import Template, ints
 from stg.trace.trace import Cohort, GroupTable, Trace, make_cohorts
 from stg.version import __version__
 
 DEFAULT_TOPOLOGY = "nvl72"
+
+
+class ImportOptions(Struct, frozen=True):
+    step: Annotated[int, Meta(ge=0, le=2**40)] | None = None
+    gpus: Annotated[int, Meta(ge=1, le=MAX_RANKS)] | None = None
+    topology: str | None = None
+    independent: bool = False
+    replay_only: bool = False
+    without_host: bool = False
+    mirrored: bool = False  # rank 0 stands for all
 
 
 @dataclass(frozen=True)
@@ -52,18 +66,11 @@ class CapturedRank:
 
 
 class Import:
-    def __init__(
-        self,
-        recordings: Iterable[Recording],
-        topology: str | None,
-        gpus: int | None,
-        independent: bool,
-        replay_only: bool,
-        mirrored: bool,
-    ) -> None:
+    def __init__(self, recordings: Iterable[Recording], options: ImportOptions) -> None:
+        self.options, gpus, mirrored = options, options.gpus, options.mirrored
         self._scratch = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
         self._offsets: dict[int, int] = {}
-        self._named = load_topology(topology) if topology else None
+        self._named = load_topology(options.topology) if options.topology else None
         self.captured: list[CapturedRank] = []
         self.warnings: dict[str, None] = {}
         talks: dict[int, list[Talk]] = {}
@@ -74,16 +81,17 @@ class Import:
             stated_size = max(stated_size, recording.world_size or 1)
             del recording
         self.matched = match(talks, world_size_of(talks, stated_size))
-        self.cluster = replicate(self.matched, gpus, independent) if gpus else as_captured(self.matched)
+        self.cluster = replicate(self.matched, gpus, options.independent) if gpus else as_captured(self.matched)
         self.cluster = mirror(self.matched) if mirrored else self.cluster
         self.parts = {rank: [part for part in own if part.meeting >= 0] for rank, own in self.matched.parts.items()}
         parts = [part for own in self.parts.values() for part in own]
         groups = {part.members for part in parts} - self.cluster.widened
         self.absent = [] if mirrored else sorted({member for members in groups for member in members} - set(talks))
         self.all_unknown = bool(parts) and not any(part.is_known for part in parts)
-        self.replay_only = replay_only or bool(self.absent or self.matched.disagreement)
+        self.replay_only = options.replay_only or bool(self.absent or self.matched.disagreement)
         self.replay_only |= self.all_unknown and not self.cluster.replicated
         self.counts = sum((one.counts for one in self.captured), self.matched.counts + tally(parts, self.cluster))
+        self.captured = list(map(self._as_trimmed, self.captured))
         self._table = GroupTable()
         self._numbers = {rank: number_groups(self.parts[rank], self.cluster, self._table) for rank in sorted(talks)}
         timed = {rank: list(filter(is_simulated, own)) for rank, own in self.parts.items()}
@@ -104,14 +112,33 @@ class Import:
             graph = gpu_graph(recording) if recording.activities else cpu_graph(recording)
         if not len(graph.template):
             raise InputError(f"{recording.path} holds no work: no kernel, copy, op or collective")
+        is_host = np.array([work.op_class == HOST for work in graph.template.works])[graph.template.work]
+        graph.counts["host ns"] = int(graph.template.duration_ns[is_host].sum()) * bool(recording.activities)
+        if self.options.without_host:
+            graph.template.duration_ns[is_host] = 0
         self._offsets[rank] = self._scratch.tell()
         pickle.dump(graph.template, self._scratch)
         counts = graph.counts + Counter({"host ops": recording.host_ops, "linked ops": recording.linked_ops})
         source = "cpu" if recording.is_timed and not recording.activities else recording.source
-        facts = (recording.path.name, source, recording.device, graph.span_ns, _replay_ns(graph))
-        self.captured.append(CapturedRank(rank, *facts, counts, recording.linked_by))
+        facts = (recording.path.name, source, recording.device, graph.span_ns)
+        replay_ns = _replay_ns(graph.template, [talk.node for talk in graph.talks]) if graph.span_ns else 0
+        self.captured.append(CapturedRank(rank, *facts, replay_ns, counts, recording.linked_by))
         self.warnings |= dict.fromkeys(recording.warnings)
         return graph.talks
+
+    def _as_trimmed(self, one: CapturedRank) -> CapturedRank:
+        kept = {part.talk.node for part in self.parts[one.rank]}
+        trimmed = {part.talk.node for part in self.matched.parts[one.rank]} - kept
+        if not (trimmed and one.span_ns):
+            return one
+        template = self._template(one.rank)
+        template.duration_ns[list(trimmed)] = 0
+        return replace(one, replay_ns=_replay_ns(template, sorted(kept)))
+
+    def _template(self, rank: int) -> Template:
+        self._scratch.seek(self._offsets[rank])
+        template: Template = pickle.load(self._scratch)
+        return template
 
     @cached_property
     def placement(self) -> Placement:
@@ -141,11 +168,10 @@ class Import:
 
     def _cohorts(self) -> Iterator[Cohort]:
         for one in self.captured:
-            self._scratch.seek(self._offsets[one.rank])
             binder = Binder(self.cluster.copies[one.rank], self.cluster, self._numbers[one.rank], self.replay_only)
             modelled_ns = self._modelled_ns if one.source in ("host", "model") else None
             parts, order = self.matched.parts[one.rank], self._order.get(one.rank, [])
-            for cohort in binder.cohorts(pickle.load(self._scratch), parts, order, modelled_ns):
+            for cohort in binder.cohorts(self._template(one.rank), parts, order, modelled_ns):
                 if not len(cohort.template):
                     raise InputError(f"{one.file} holds no work, once collectives that other ranks lack are trimmed")
                 yield cohort
@@ -164,7 +190,7 @@ class Import:
         """Returns the nodes and the bytes."""
         nodes = size_bytes = 0
         devices, last = max(self.cluster.ranks, 2), Trace((), {})
-        check_target(output, self._scratch.tell() // len(self.captured) * devices, devices)
+        check_target(output, self._scratch.seek(0, os.SEEK_END) // len(self.captured) * devices, devices)
         with staged(output) as folder:
             for last in self._exported():
                 nodes += last.nodes
@@ -200,10 +226,7 @@ class Import:
         )
 
 
-def _replay_ns(graph: Graph) -> int:
+def _replay_ns(template: Template, talks: list[int]) -> int:
     """Under ASTRA-sim's slots."""
-    if not graph.span_ns:
-        return 0
-    talks = [talk.node for talk in graph.talks]
-    template = graph.template.with_edges(talks[:-1], talks[1:])
+    template = template.with_edges(talks[:-1], talks[1:])
     return run_trace(Trace(tuple(make_cohorts(template, ints([0]), {}, {})), {}), SlotRules()).time_ns

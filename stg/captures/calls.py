@@ -35,7 +35,7 @@ _OPERATIONS = {
 }
 OPERATIONS = sorted(set(_OPERATIONS.values()))
 _KERNEL = re.compile(
-    r"\b(nccl|rccl|msccl|nvshmem|userbuffers)|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_?device_?reduce"
+    r"(\b|_Z\d+)(nccl|rccl|msccl|nvshmem|userbuffers)|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_?device_?reduce"
     r"|deep_ep::.*(dispatch|combine)",
     re.IGNORECASE,
 )
@@ -70,7 +70,7 @@ def describe(recording: Recording, ops: Sequence[Op], metadata: Mapping[str, Any
     record = _positional(next((op.arguments.inputs for op in ops if op.name == RECORD), []))
     backend = next((op for op in ops if op.name.startswith(BACKENDS)), None)
     entry = next((op for op in ops if op.name.startswith("c10d::")), None)
-    names = (facts.get("Collective name"), record.get("name"), backend and backend.name, entry and entry.name, kernel)
+    names = (facts.get("Collective name"), record.get("name"), entry and entry.name, backend and backend.name, kernel)
     operation = next(
         (known for name in names if name and (known := operation_named(str(name))) != "unknown"), "unknown"
     )
@@ -104,7 +104,7 @@ def describe(recording: Recording, ops: Sequence[Op], metadata: Mapping[str, Any
         None if is_message else _whole(facts.get("Seq")) or record.get("sequence"),
         # Splits count rows, so they give each member's share.
         tuple(size_bytes * split // sum(splits) for split in splits) if size_bytes and sum(splits) else (),
-        operation in ("all_reduce", "reduce_scatter") and (flat or context),
+        operation in ("all_reduce", "reduce_scatter") and (context or (flat and recording.trains)),
     )
 
 

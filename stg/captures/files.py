@@ -12,8 +12,7 @@ from typing import IO, Literal, NamedTuple, TypeVar
 import msgspec
 
 from stg.errors import InputError
-from stg.inputs.documents import text_encodings
-from stg.trace.rank_files import is_gzipped
+from stg.inputs.documents import is_gzipped, text_encodings
 
 MAX_CAPTURE_BYTES = 4 << 30
 _KEPT_BEFORE_COUNTING = 256 << 20
@@ -61,10 +60,10 @@ def find_captures(paths: Sequence[Path]) -> tuple[list[CaptureFile], list[Path]]
     others = []
     for path in paths:
         if not path.is_dir():
-            found[path.resolve()] = _identified(path) or _refuse(path)
+            found[path.resolve()] = identified(path) or _refuse(path)
             continue
         inside = (one for one in path.rglob("*") if not any(p.startswith(".") for p in one.relative_to(path).parts))
-        files = {file: _identified(file) for file in sorted(filter(Path.is_file, inside), key=natural_order)}
+        files = {file: identified(file) for file in sorted(filter(Path.is_file, inside), key=natural_order)}
         if not any(files.values()):
             raise InputError(f"{path} holds no Kineto trace, PyTorch host trace or Nsight Systems report")
         found |= {file.resolve(): capture for file, capture in files.items() if capture}
@@ -89,7 +88,7 @@ def _refuse(path: Path) -> CaptureFile:
     raise InputError(f"{path} is no Kineto trace, PyTorch host trace or Nsight Systems report")
 
 
-def _identified(path: Path) -> CaptureFile | None:
+def identified(path: Path) -> CaptureFile | None:
     with opened(path) as file:
         head = file.read(_HEAD_BYTES)
     if head.startswith(b"SQLite format 3\0"):

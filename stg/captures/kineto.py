@@ -1,6 +1,7 @@
 """Kineto traces, which `torch.profiler` exports."""
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from decimal import Decimal
@@ -185,6 +186,7 @@ def _value(shape: Any, kind: Any, text: Any) -> Any:
     if kind == "TensorList" and isinstance(shape, list):
         return [tensor(dims, "") for dims in shape]
     try:
-        return json.loads(str(text).lower()) if text else None
+        # A whole float is written with no digit after its point.
+        return json.loads(re.sub(r"(?<=\d)\.(?!\d)", ".0", str(text).lower())) if text else None
     except (ValueError, RecursionError):
         return None

@@ -13,6 +13,10 @@ from stg.inputs.rank_ranges import ranks_text
 
 MAX_RANKS = 2**20
 MOST_TRIMMED = 64  # calls, at the start of a window
+GROUP_DOUBTS = {
+    "assumed groups": "name no group, and are taken to be among all ranks",
+    "guessed groups": "give only their group's size, so its members are inferred",
+}
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from typing import Any
 from stg.captures.files import CaptureFile, chunks_of
 from stg.captures.recording import Activity, ActivityKind, Op, Recording, RuntimeCall, Wait
 from stg.errors import InputError
-from stg.trace.rank_files import is_gzipped
+from stg.inputs.documents import is_gzipped
 
 _THREAD_BITS = 24  # a global thread id is its global process id with these added
 _NO_STREAM = 2**32 - 1

@@ -2,11 +2,13 @@
 
 import math
 import re
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from stg.captures.calls import function_of
 from stg.captures.recording import Op, Tensor, tensors_in
+from stg.errors import listing
 from stg.hardware.kernel_cost import AttentionShape, Product, attention_ns, product_ns, streaming_ns
 from stg.hardware.topology import Device
 
@@ -21,6 +23,8 @@ _PRODUCTS = {
     "baddbmm": 1,
     "_addmm_activation": 1,
 }
+# By op: where the offsets of its groups stand.
+_GROUPED_PRODUCTS = {"_grouped_mm": 2, "_scaled_grouped_mm": 4}
 _CONVOLUTIONS = ("convolution", "convolution_backward")
 _FUSED_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention")
 # The names are those of generated traces, so that the two can be compared. The first match wins.
@@ -28,7 +32,7 @@ _CLASSES = {
     "attention": r"attn|attention|flash|fmha|sdpa",
     "optimizer": r"adam|sgd|lamb(?!da)|optimizer|multi_tensor|_foreach",
     "conv": r"conv(?!ert)|cudnn(?!.*(bn|batch))|[dw]grad|fprop|winograd|miopen(?!.*batch)",
-    "gemm": r"gemm|gemv|cutlass|nvjet|cijk_|cublas|matmul|wvsplitk|::(add|b|badd)?b?mm\b|::linear",
+    "gemm": r"gemm|gemv|cutlass|nvjet|cijk_|cublas|matmul|wvsplitk|(::|_)(add|b|badd)?b?mm\b|::linear",
     "norm": r"norm|\bbn_|::bn",
     "loss": r"loss|cross_?entropy",
     "embedding": r"embedding",
@@ -36,6 +40,8 @@ _CLASSES = {
     "cast": r"quant|\bcast|_cast",
     "copy": r"copy|::cat\b|catarray|::clone|::contiguous",
 }
+_HEAVY = re.compile(r"rnn|linalg|fft|trilinear|cdist|attention|addbmm")
+_KNOWN_SOURCES = ("aten::", "fsdp::")
 _PATTERNS = {name: re.compile(pattern, re.IGNORECASE) for name, pattern in _CLASSES.items()}
 
 
@@ -58,7 +64,9 @@ def class_of(op: str, kernel: str = "") -> str:
 @lru_cache(maxsize=4096)
 def has_shape_cost(name: str) -> bool:
     short = name.removeprefix("aten::")
-    return short != name and (short in _PRODUCTS or short in _CONVOLUTIONS or bool(_FUSED_ATTENTION.match(short)))
+    return short != name and (
+        short in (*_PRODUCTS, *_GROUPED_PRODUCTS, *_CONVOLUTIONS) or bool(_FUSED_ATTENTION.match(short))
+    )
 
 
 def cost_of(op: Op) -> Cost:
@@ -67,12 +75,13 @@ def cost_of(op: Op) -> Cost:
     short, dtype = op.name.removeprefix("aten::"), next((tensor.dtype for tensor in (*read, *written)), "")
     moved_bytes = sum(tensor.size_bytes for tensor in (*read, *written))
     if short in ("copy_", "fill_", "zero_", "embedding", "index_select", "index") and written:
-        moved_bytes = (1 + (short not in ("fill_", "zero_"))) * written[
-            0
-        ].size_bytes  # the first input is not read whole
+        # The first input is not read whole.
+        moved_bytes = (1 + (short not in ("fill_", "zero_"))) * written[0].size_bytes
     try:
         if short in _PRODUCTS:
             return _product(*inputs[_PRODUCTS[short] :][:2])
+        if short in _GROUPED_PRODUCTS:
+            return _grouped_product(inputs[0], inputs[1], inputs[_GROUPED_PRODUCTS[short]])
         if short in _CONVOLUTIONS:
             return _convolution(inputs, backward=short != "convolution")
         if _FUSED_ATTENTION.match(short):
@@ -86,6 +95,18 @@ def _product(left: Tensor, right: Tensor) -> Cost:
     product = Product(left.shape[-2], right.shape[-1], left.shape[-1], math.prod(left.shape[:-2]))
     result = Tensor((product.repeats, product.rows, product.columns), "bf16" if left.dtype == "fp8" else left.dtype)
     return Cost(2 * math.prod(product), left.size_bytes + right.size_bytes + result.size_bytes, left.dtype, product)
+
+
+def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None) -> Cost:
+    """The offsets cut a matrix's rows, its columns, or the depth of both. The groups are taken to be equal."""
+    groups, (rows, depth), columns = (offsets or left).shape[0], left.shape[-2:], right.shape[-1]
+    if len(left.shape) == len(right.shape) == 2:
+        depth = -(-depth // groups)
+    elif len(left.shape) == 2:
+        rows = -(-rows // groups)
+    elif len(right.shape) == 2:
+        columns = -(-columns // groups)
+    return _product(Tensor((groups, rows, depth), left.dtype), Tensor((groups, depth, columns), right.dtype))
 
 
 def _convolution(inputs: list[Any], backward: bool) -> Cost:
@@ -120,6 +141,15 @@ def _attention(inputs: list[Any], backward: bool) -> Cost:
     shape = AttentionShape(heads, queries, mean_keys, keys, (key.shape[-1] + value.shape[-1]) / 2)
     moved_bytes = (1 + backward) * (2 * query.size_bytes + key.size_bytes + value.size_bytes)
     return Cost(round(2 * heads * queries * mean_keys * widths), moved_bytes, query.dtype, shape)
+
+
+def doubts(ops: Iterable[Op]) -> Iterator[str]:
+    """Why the modelled times of these ops may be far off."""
+    names = {op.name for op in ops if not has_shape_cost(op.name)}
+    if "aten::_safe_softmax" in names:
+        yield "attention ran as plain products and a softmax, and is timed so. A GPU may have a fused kernel for it."
+    if heavy := sorted(name for name in names if _HEAVY.search(name) or not name.startswith(_KNOWN_SOURCES)):
+        yield f"no rule gives the FLOPs of {listing(heavy, 'and', 5)}, so only their memory traffic is timed"
 
 
 def time_ns(device: Device, op: Op, cost: Cost) -> int:

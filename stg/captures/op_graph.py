@@ -6,7 +6,7 @@ from stg.captures.attribution import COMMUNICATION, call_of, gloo_activities
 from stg.captures.calls import BACKENDS, is_communication_op
 from stg.captures.gathering import steps_of
 from stg.captures.graph import Graph, GraphBuilder
-from stg.captures.op_costs import class_of, cost_of, has_shape_cost, time_ns
+from stg.captures.op_costs import class_of, cost_of, doubts, has_shape_cost, time_ns
 from stg.captures.recording import Activity, Op, Recording, tensors_in
 from stg.hardware.topology import Device
 
@@ -105,6 +105,7 @@ def _launches_nothing(op: Op) -> bool:
 def modelled_graph(recording: Recording, device: Device) -> Graph:
     """Kernels follow one another on one stream. One that touches a collective's result waits for it."""
     units = list(_units(recording, _launches_nothing)) or list(_units(recording, lambda op: op.name.startswith("#")))
+    recording.warnings += doubts(op for op in units if "::" in op.name and not is_communication_op(op.name))
     has_entries = any(op.name.startswith("c10d::") for op in units)
     on_gpu = any(not tensor.on_cpu for op in units for tensor in tensors_in(op.arguments.inputs))
     builder, now_ns = GraphBuilder(), 0

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from stg.captures.dtypes import element_bytes
 
+_OF_TRAINING = ("backward", "autograd", "optimizer")
 ActivityKind = Literal["kernel", "copy", "memset"]
 
 
@@ -162,6 +163,11 @@ class Recording:
     @property
     def is_timed(self) -> bool:
         return self.source in ("kineto", "nsys")
+
+    @cached_property
+    def trains(self) -> bool:
+        names = {op.name.lower() for op in self.ops}
+        return self.source == "model" or any(word in name for name in names for word in _OF_TRAINING)
 
     @property
     def kernels(self) -> list[Activity]:

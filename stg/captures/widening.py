@@ -92,9 +92,9 @@ def replicate(matched: Matched, gpus: int, independent: bool) -> Cluster:
             raise InputError(f"--gpus {gpus} is too few: use {max(len(captured), 2)} or more")
         copies = {rank: np.arange(place, gpus, len(captured)) for place, rank in enumerate(captured)}
     elif len(captured) < world:
+        why = "--independent copies the whole run" if independent else "this run is not just data-parallel"
         raise InputError(
-            f"this run is not just data-parallel, so --gpus needs all its {world} ranks, and the capture has only "
-            f"rank {ranks_text(captured, 6)}"
+            f"{why}, so --gpus needs all its {world} ranks, and the capture has only rank {ranks_text(captured, 6)}"
         )
     elif gpus % world:
         below = gpus // world * world

@@ -22,6 +22,7 @@ def command(
     independent: Annotated[bool, typer.Option("--independent", help="With --gpus: copies that do not talk.")] = False,
     topology: TopologyFlag = None,
     replay_only: Annotated[bool, typer.Option("--replay-only", help="Replay collectives' measured times.")] = False,
+    without_host: Annotated[bool, typer.Option("--without-host", help="Launches take no time.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Turn Kineto, PyTorch host or Nsight Systems captures into a bundle."""
@@ -34,6 +35,7 @@ def command(
             independent=independent,
             topology=topology,
             replay_only=replay_only,
+            without_host=without_host,
             progress=update,
         )
     show_import(result, as_json)

@@ -41,9 +41,8 @@ def headline(estimate: "Estimate") -> str:
 def batch_text(job: dict[str, Any]) -> str:
     if job["mode"] == "train":
         return f"{counted(job['global_batch'], 'sequence')} of {counted(job['seq_len'], 'token')}"
-    return f"prompts of {counted(job['prompt_len'], 'token')}" + f" and {job['output_len']:,} new" * (
-        job["mode"] != "prefill"
-    )
+    new = "" if job["mode"] == "prefill" else f" and {job['output_len']:,} new"
+    return f"prompts of {counted(job['prompt_len'], 'token')}{new}"
 
 
 def _serving_rows(estimate: "Estimate") -> list[tuple[str, str]]:

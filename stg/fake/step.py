@@ -17,9 +17,10 @@ from torch.utils._pytree import tree_leaves
 
 from stg.captures.recording import Recording
 from stg.errors import InputError, unknown
+from stg.fake.as_on_gpu import as_on_gpu
 from stg.fake.ddp import Reducer, fake_ddp
 from stg.fake.recorder import Recorder
-from stg.fake.tensors import MostlyFake
+from stg.fake.tensors import fake_tensors
 
 _SHAPE = "must return a module and its example inputs, and may add an optimizer"
 
@@ -27,9 +28,9 @@ _SHAPE = "must return a module and its example inputs, and may add an optimizer"
 def record_step(path: Path, name: str, rank: int, world_size: int) -> Recording:
     """The second step is recorded, since the first sets things up."""
     recorder = Recorder()
-    with _users_code(path), _fake_world(rank, world_size), fake_ddp() as reducers:
+    with _users_code(path), _fake_world(rank, world_size), as_on_gpu(), fake_ddp() as reducers:
         build = _function(path, name)
-        with MostlyFake():
+        with fake_tensors():
             built = build()
             if not isinstance(built, tuple | list) or len(built) not in (2, 3) or not callable(built[0]):
                 raise InputError(f"{path}:{name} {_SHAPE}, but it gave a {type(built).__name__}")
@@ -57,7 +58,7 @@ def _step(reducers: list[Reducer], module: Any, inputs: Any, optimizer: Any = No
     results = [leaf for leaf in tree_leaves(output if loss is None else loss) if getattr(leaf, "requires_grad", False)]
     if not results:
         raise InputError("the module gives no tensor that needs a gradient, so there is no backward pass to trace")
-    (results[0] if results[0].ndim == 0 else results[0].sum()).backward()
+    torch.autograd.backward([leaf for leaf in results if leaf.ndim == 0] or [leaf.sum() for leaf in results])
     for reducer in reducers:
         reducer.finish()
     if optimizer:

@@ -3,7 +3,10 @@
 Device meshes, token ids and masks are read by Python code, which fake tensors would stop.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -17,7 +20,22 @@ def _may_be_real(tensor: Any) -> bool:
     return bool(tensor.numel() <= (1 if tensor.is_floating_point() else MOST_REAL_ELEMENTS))
 
 
-class MostlyFake(TorchDispatchMode):  # type: ignore[misc]
+@contextmanager
+def fake_tensors() -> Iterator[None]:
+    swap = torch.utils.swap_tensors
+
+    def swap_or_assign(old: Any, new: Any) -> None:
+        """`Module.to` swaps each parameter, which fails on a fake one, since its mode holds a weak reference to it."""
+        if isinstance(old, FakeTensor) and isinstance(new, FakeTensor):
+            old.data = new.data
+        else:
+            swap(old, new)
+
+    with _MostlyFake(), patch.object(torch.utils, "swap_tensors", swap_or_assign):
+        yield
+
+
+class _MostlyFake(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.mode = FakeTensorMode(allow_non_fake_inputs=True)

@@ -45,6 +45,12 @@ def text_encodings(head: bytes) -> list[str]:
     return ["utf-8-sig", "cp1252"]
 
 
+def is_gzipped(path: Path) -> bool:
+    """By its first bytes, since Chakra's own tools write gzip under any name."""
+    with path.open("rb") as file:
+        return file.read(3) == b"\x1f\x8b\x08"
+
+
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:

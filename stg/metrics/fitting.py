@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from scipy.optimize import least_squares
 
 from stg.hardware.topology import Topology
@@ -57,9 +58,20 @@ def halves(measurements: Sequence[Measurement]) -> tuple[list[Measurement], list
 
 def _constants(base: Topology) -> dict[str, tuple[float | None, float]]:
     """Each one's value in the base, and where its fit starts."""
-    parts = [("device", base.device, _OF_DEVICE), *((tier.name, tier, _OF_TIER) for tier in base.tiers)]
+    parts: list[tuple[str, object, Mapping[str, float | None]]] = [
+        ("device", base.device, _OF_DEVICE),
+        *((tier.name, tier, _OF_TIER) for tier in base.tiers),
+    ]
     own = ((f"{name}.{key}", getattr(part, key), usual) for name, part, keys in parts for key, usual in keys.items())
-    return {key: (value, value or usual) for key, value, usual in own if value or usual}
+    return {key: (value, start) for key, value, usual in own if (start := value or usual)}
+
+
+def _at_full_clock(base: Topology) -> Topology:
+    """It predicts the same. A measured kernel shows only the product of the clock and its efficiency."""
+    device = base.device
+    rates = ("gemm_efficiency", "attention_efficiency", "portable_attention_efficiency")
+    scaled = {key: round(min(rate * device.sustained_clock, 1), 4) for key in rates if (rate := getattr(device, key))}
+    return replace(base, device=replace(device, sustained_clock=1.0, **scaled))
 
 
 def _log_errors(topology: Topology, measurements: Sequence[Measurement]) -> Any:
@@ -106,6 +118,8 @@ def _moves(base: Topology, key: str, start: float, seen: Sequence[Measurement]) 
 
 def fit(base: Topology, measurements: Sequence[Measurement]) -> Fit:
     """The least certain constant goes back to the base's value, until the data determine all the rest."""
+    if any(one.kind in ("products", "attention") for one in measurements):
+        base = _at_full_clock(base)
     (seen, unseen), constants = halves(measurements), _constants(base)
     starts = {key: start for key, (_, start) in constants.items() if _moves(base, key, start, seen)}
     values: dict[str, float] = {}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stg.captures.files import natural_order, opened
+from stg.captures.files import identified, natural_order, opened
 from stg.captures.gathering import recordings
 from stg.captures.op_costs import Cost, class_of, cost_of, has_shape_cost, time_ns
 from stg.captures.recording import Op
@@ -48,7 +48,7 @@ def gather(paths: Sequence[Path]) -> Gathered:
     found = Gathered([], set(), [])
     for path in paths:
         files = sorted((one for one in path.rglob("*") if one.is_file() and one.name[0] != "."), key=natural_order)
-        for file in files if path.is_dir() else [path]:
+        for file in filter(_may_be_measured, files) if path.is_dir() else [path]:
             try:
                 own = list(_measurements(file, found))
                 if not own:
@@ -63,6 +63,11 @@ def gather(paths: Sequence[Path]) -> Gathered:
     if not found.measurements:
         raise InputError("\n".join(["there is no measurement to fit to", *found.warnings[:5]]))
     return found
+
+
+def _may_be_measured(path: Path) -> bool:
+    capture = identified(path)
+    return capture is None or capture.kind != "host"
 
 
 def _measurements(path: Path, found: Gathered) -> Iterator[Measurement]:

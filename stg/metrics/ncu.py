@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from stg.captures.calls import function_of
 from stg.captures.files import chunks_of, opened
 from stg.errors import InputError
 from stg.inputs.documents import text_encodings
@@ -21,6 +22,7 @@ _HEADER = re.compile(r'"?ID"?([,;\t])')
 _NAMES = ("Kernel Name", "Function Name", "Demangled Name")
 _GRAPH_CAPTURE = re.compile(r"captur\w*\W+(\w+\W+){0,3}\w*graph|graph\W*captur|StreamBeginCapture", re.IGNORECASE)
 _LINES_BEFORE = 40
+_DURATIONS = ("Duration", "gpu__time_duration.sum")
 
 
 @dataclass
@@ -46,7 +48,6 @@ def is_ncu(head: bytes) -> bool:
 
 def read_ncu(path: Path) -> Profile:
     lines = _text(path).splitlines()
-    failure = _failure(lines)
     start = next((n for n, line in enumerate(lines) if _HEADER.match(line)), len(lines))
     table = [line for line in lines[start:] if line.strip() and not line.startswith("==")]
     launches: list[Launch] = []
@@ -57,6 +58,10 @@ def read_ncu(path: Path) -> Profile:
         except csv.Error as cause:
             raise InputError(f"{path} is not CSV as Nsight Compute writes it: {cause}") from None
         launches = _launches(list(_cells(rows)))
+    # With --csv there are no lines of progress, but the launch that failed is the last, and has no figures.
+    last = launches[-1] if launches and "nan" in map(launches[-1].facts.get, _DURATIONS) else None
+    failure = _failure(lines, last)
+    launches = [launch for launch in launches if launch.metrics and launch is not last]
     if not launches:
         raise InputError(f"{path} holds no measured kernel" + f": {failure}" * bool(failure))
     return Profile(launches, failure)
@@ -89,13 +94,15 @@ def _cells(rows: Sequence[list[str]]) -> Iterator[tuple[object, str, str, str]]:
     if "Metric Name" in header:
         for row in (dict(zip(header, row, strict=False)) for row in rows[1:] if row[0].isdecimal()):
             key = (row["ID"], row.get("Process ID"))
-            yield from ((key, name, "", row[name]) for name in (*_NAMES, "Grid Size", "Block Size") if name in row)
+            yield from (
+                (key, name, "", row[name]) for name in (*_NAMES, "ID", "Grid Size", "Block Size") if name in row
+            )
             if row.get("Metric Name") and "Metric Value" in row:
                 yield key, row["Metric Name"], row.get("Metric Unit", ""), row["Metric Value"]
     elif "Kernel Name" in header:
         units = next((row for row in rows[1:2] if not row[0]), [""] * len(header))
-        for number, row in enumerate(row for row in rows[1:] if row[0].isdecimal()):
-            yield from ((number, *cell) for cell in zip(header, units, row, strict=False))
+        for number, values in enumerate(values for values in rows[1:] if values[0].isdecimal()):
+            yield from ((number, *cell) for cell in zip(header, units, values, strict=False))
     else:
         export = 0  # several are written one after another
         for label, *values in rows:
@@ -120,7 +127,7 @@ def _launches(cells: Sequence[tuple[object, str, str, str]]) -> list[Launch]:
         if re.fullmatch(r"-?\d{1,30}(\.\d+)?([eE][+-]?\d{1,2})?", text):
             # Two metrics are called Memory Throughput, one a share and one a rate.
             launch.metrics[name + "%" * (unit == "%" and " " in name)] = float(text) * _worth(unit)
-    return [launch for launch in launches.values() if launch.metrics and launch.name != "unnamed"]
+    return [launch for launch in launches.values() if launch.name != "unnamed"]
 
 
 def _worth(unit: str) -> float:
@@ -134,7 +141,7 @@ def _worth(unit: str) -> float:
     return simple(above) / simple(below)
 
 
-def _failure(lines: Sequence[str]) -> str:
+def _failure(lines: Sequence[str], unmeasured: Launch | None) -> str:
     first = next((n for n, line in enumerate(lines) if "==ERROR==" in line), None)
     if first is None:
         return ""
@@ -149,6 +156,8 @@ def _failure(lines: Sequence[str]) -> str:
     last = unfinished or (profiled[-1] if profiled and named.startswith(profiled[-1][1].removesuffix("...")) else None)
     kernel = named or (last[1] if last else "")
     launch = f", launch {last[2]}" if last and last[2] else ""
+    if unmeasured and not launch:
+        kernel, launch = kernel or function_of(unmeasured.name), f", launch {unmeasured.facts.get('ID')}"
     text = f"the run failed{f' at the kernel {kernel}{launch}' * bool(kernel)}: {'; '.join(dict.fromkeys(errors[:3]))}."
     output = [line for line in lines[:first] if not line.startswith(("==PROF==", '"'))]
     if any(map(_GRAPH_CAPTURE.search, output[-_LINES_BEFORE:])):

@@ -19,7 +19,7 @@ def _roofline(rows: Sequence[Row], device: Device | None) -> Figure:
     by_bound, longest = defaultdict(list), max(row["total_time_us"] for row in rows)
     for row in rows:
         by_bound[row["bound"]].append(row)
-    data = [
+    data: list[Row] = [
         {
             "name": f"bound by {bound}" if bound else "kernels",
             "mode": "markers",

@@ -61,13 +61,16 @@ def _on_the_gpu(summary: Summary, launches: Mapping[str, float]) -> Iterator[Adv
 
 def _communication(summary: Summary, rows: Sequence[Row]) -> Iterator[Advice]:
     exposed_us, ranks = summary.mean_us("exposed_comm_us"), len(summary.ranks)
+    most_exposed_us = max(rank["exposed_comm_us"] for rank in summary.ranks)
     for row in rows:
         what, waiting_us = f"{row['operation']} over {row['group']}", (row["waiting_us"] or 0) / ranks
         # A pipeline's stages meet at the step's first scalar, and the wait there is the bubble.
         drains = summary.is_pipelined and (row["bytes"] or 0) <= 8 * row["count"]
         if row["slowest_rank"] is not None and not drains:
             advice = f"Find out why rank {row['slowest_rank']} comes late; a faster network will not help."
-            yield f"In {what}, ranks wait for the slowest for", waiting_us, advice, min(waiting_us, exposed_us)
+            # The step could shrink by what the longest waiter waits, which is more than the average.
+            saving_us = min(row["longest_wait_us"], most_exposed_us)
+            yield f"In {what}, ranks wait for the slowest for", waiting_us, advice, saving_us
         moving_us = row["time_us"] / ranks - waiting_us
         verb = "Transfers" if row["waiting_us"] is not None else "Transfers and waits"
         advice = "Overlap it with compute, send fewer bytes, or keep the group on faster links."

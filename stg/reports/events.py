@@ -58,6 +58,7 @@ class CallTotals:
     time_ns: int = 0
     waiting_ns: int | None = None
     moving_ns: int = 0  # by which bandwidth is worked out
+    waits_ns: Counter[int] = field(default_factory=Counter)  # by rank, or by the first of those that are alike
     blame_ns: Counter[int] = field(default_factory=Counter)  # by rank: how long others waited for it
 
 
@@ -80,6 +81,7 @@ class Facts:
     dtype: str = ""
     placement: Placement | None = None
     steps: int = 1
+    between_steps_ns: int | None = None  # idle, on the longest rank
     tokens: int | None = None
     peak_memory_bytes: int | None = None
     critical_path: list[tuple[int, str, str, int]] = field(default_factory=list)  # rank, name, class and time

@@ -209,6 +209,7 @@ class _Calls:
                 if (met_ns != NEVER).all() or work.kind is Kind.SEND:
                     totals.waiting_ns = (totals.waiting_ns or 0) + waiting_ns * ranks
                 if is_collective:
+                    totals.waits_ns[int(alike.ranks[first])] += waiting_ns
                     self.waits[key, group].append((waiting_ns, int(alike.ranks[first]), ranks, time_ns - waiting_ns))
                 else:
                     totals.moving_ns += time_ns * ranks

@@ -1,6 +1,7 @@
 """A capture's ranks, with the times that were measured."""
 
 import statistics
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,10 +10,10 @@ import numpy as np
 
 from stg.captures import recording as captured
 from stg.captures.attribution import gloo_activities
-from stg.captures.gathering import steps_with_work
+from stg.captures.gathering import steps_of, steps_with_work
 from stg.captures.gpu_graph import gpu_graph
 from stg.captures.graph import Talk
-from stg.captures.matching import Part, match, world_size_of
+from stg.captures.matching import GROUP_DOUBTS, Part, match, world_size_of
 from stg.captures.op_graph import cpu_activities, cpu_graph
 from stg.captures.recording import Recording
 from stg.errors import InputError
@@ -24,6 +25,7 @@ from stg.reports.events import Activity, CallKey, CallTotals, Facts, RankEvents,
 from stg.reports.traffic import flows_of
 from stg.sim.run import NEVER, Timeline
 from stg.trace.template import ints
+from stg.units import counted
 
 SHORT_KERNEL_NS = 10_000
 
@@ -42,10 +44,14 @@ def capture_events(
             raise InputError(f"{recording.path} holds no work: no kernel, copy, op or collective")
         events = _events(rank, work, on_cpu)
         talks[rank] = [Talk(n, one.calls, one.start_ns, one.end_ns) for n, one in enumerate(work) if one.calls]
-        if events.duration_ns > longest_ns and work and with_path:
-            facts.critical_path = _critical_path(recording, rank)
+        if events.duration_ns > longest_ns and work:
+            facts.critical_path = _critical_path(recording, rank) if with_path else []
+            facts.between_steps_ns = _between_steps_ns(recording, work)
         longest_ns, stated_size = max(longest_ns, events.duration_ns), max(stated_size, recording.world_size or 1)
-        facts.origin, facts.device_name = "measured" + " on the CPU" * on_cpu, facts.device_name or recording.device
+        facts.origin, facts.device_name = (
+            "measured" + " on the CPU" * (on_cpu and bool(work)),
+            facts.device_name or recording.device,
+        )
         facts.steps = max(facts.steps, steps_with_work(recording))
         facts.peak_memory_bytes = max(facts.peak_memory_bytes or 0, recording.peak_memory_bytes) or None
         facts.warnings += [
@@ -55,11 +61,26 @@ def capture_events(
         yield events
     matched = match(talks, world_size_of(talks, stated_size))
     facts.warnings += [matched.disagreement] * bool(matched.disagreement)
+    facts.warnings += [
+        f"{counted(matched.counts[key], 'communication call')} {text}"
+        for key, text in GROUP_DOUBTS.items()
+        if matched.counts[key]
+    ]
     _add_calls(facts, [part for own in matched.parts.values() for part in own])
     if name := topology or topology_for(facts.device_name):
         facts.device = (known := load_topology(name)).device
         with suppress(InputError):
             facts.placement = place(known, matched.world_size)
+
+
+def _between_steps_ns(recording: Recording, work: Sequence[captured.Activity]) -> int:
+    starts_ns = sorted(step.start_ns for step in steps_of(recording))
+    idle_ns, busy_until_ns, current = 0, 0, None
+    for one in work if len(starts_ns) > 1 else ():
+        step = bisect_right(starts_ns, (one.launch or one).start_ns)
+        idle_ns += max(one.start_ns - busy_until_ns, 0) if current is not None and step > current else 0
+        busy_until_ns, current = max(busy_until_ns, one.end_ns), max(step, current or 0)
+    return idle_ns
 
 
 def _events(rank: int, work: Sequence[captured.Activity], on_cpu: bool) -> RankEvents:
@@ -132,6 +153,7 @@ def _add_calls(facts: Facts, parts: list[Part]) -> None:
         if part.meeting >= 0 and len(meetings[part.meeting]) > 1:
             last = min(meetings[part.meeting], key=time_ns)
             totals.waiting_ns = (totals.waiting_ns or 0) + time_ns(part) - time_ns(last)
+            totals.waits_ns[part.rank] += time_ns(part) - time_ns(last)
             totals.blame_ns[last.rank] += time_ns(part) - time_ns(last)
         if call.size_bytes and call.operation == "send" and part.peer is not None:
             facts.traffic.append(("send", (ints([part.rank]), ints([part.peer]), ints([call.size_bytes]))))

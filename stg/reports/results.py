@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from stg.errors import listing
 from stg.reports import advice
 from stg.reports.events import COMMUNICATING, CallKey, CallTotals
 from stg.reports.summary import Row, Summary, Totals
@@ -162,6 +163,7 @@ def _collective_rows(calls: dict[CallKey, CallTotals]) -> list[Row]:
         sized = [(key, totals) for key, totals in own if key.size_bytes is not None]
         waits_ns = [totals.waiting_ns for _, totals in own if totals.waiting_ns is not None]
         time_ns, blame = sum(totals.time_ns for _, totals in own), sum((t.blame_ns for _, t in own), Counter[int]())
+        waits_by_rank = sum((totals.waits_ns for _, totals in own), Counter[int]())
         moving_ns = sum(totals.moving_ns for _, totals in sized)
         moved = [
             [part * t.count for part in bandwidth_bytes(operation, k.size_bytes or 0, k.members)]
@@ -185,6 +187,7 @@ def _collective_rows(calls: dict[CallKey, CallTotals]) -> list[Row]:
                 "unknown_size_count": sum(totals.count for key, totals in own if key.size_bytes is None),
                 "waiting_us": sum(waits_ns) / 1e3 if waits_ns else None,
                 "transfer_us": (time_ns - sum(waits_ns)) / 1e3 if waits_ns else None,
+                "longest_wait_us": max(waits_by_rank.values(), default=0) / 1e3 if waits_ns else None,
                 "slowest_rank": next((rank for rank, _ in blame.most_common(1)), None),
                 "algorithm_bytes_per_s": algorithm,
                 "bus_bytes_per_s": bus,
@@ -222,13 +225,21 @@ def collectives_of(summary: Summary, operation: str | None) -> Collectives:
 def comparison_of(summaries: Sequence[Summary], metric: Metric, fail_over: float | None, top: int) -> Comparison:
     """All figures are for one step of the average rank, so that captures of different lengths compare."""
     traces: list[Row] = []
+    warnings = [f"{one.facts.name}: {warning}" for one in summaries for warning in one.facts.warnings]
+    # N steps have N - 1 pauses between them, which would make a longer capture of the same run look slower.
+    uneven = len({one.facts.steps for one in summaries}) > 1
+    if uneven and any(one.facts.steps > 1 and one.facts.between_steps_ns != 0 for one in summaries):
+        kept = [one.facts.name for one in summaries if one.facts.steps > 1 and one.facts.between_steps_ns is None]
+        warnings.append(
+            "the traces hold different numbers of steps, so the pauses between steps are left out"
+            + f", except in {listing(kept, 'and')}, which marks none" * bool(kept)
+        )
     for summary in summaries:
-        facts, time_us = summary.facts, summary.duration_us / summary.facts.steps
+        facts, pauses_us = summary.facts, (summary.facts.between_steps_ns or 0) / 1e3 * uneven
+        time_us = (summary.duration_us - pauses_us) / facts.steps
         row = {"name": facts.name, "origin": facts.origin, "ranks": len(summary.ranks), "steps": facts.steps}
-        row |= {
-            key: summary.mean_us(key) / facts.steps
-            for key in ("compute_us", "exposed_comm_us", "exposed_copy_us", "idle_us")
-        }
+        row |= {key: summary.mean_us(key) / facts.steps for key in ("compute_us", "exposed_comm_us", "exposed_copy_us")}
+        row["idle_us"] = max(summary.mean_us("idle_us") - pauses_us, 0) / facts.steps
         throughput = facts.tokens / time_us * 1e6 if facts.tokens and time_us else None
         values = {"time": time_us or None, "throughput": throughput, "memory": facts.peak_memory_bytes}
         value, base = values[metric], traces[0]["value"] if traces else values[metric]
@@ -246,7 +257,7 @@ def comparison_of(summaries: Sequence[Summary], metric: Metric, fail_over: float
             for row in _changes(summaries[0], summaries[number], number)[:top]
         ),
         fail_over is not None and any(100 * share > fail_over + 1e-9 for share in worse),
-        tuple(f"{one.facts.name}: {warning}" for one in summaries for warning in one.facts.warnings),
+        tuple(warnings),
     )
 
 

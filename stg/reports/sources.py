@@ -46,11 +46,11 @@ def events_of(
 
         yield from capture_events(found_again, facts, topology, with_path)
         return
-    from stg.bundle.imported import Import
+    from stg.bundle.imported import Import, ImportOptions
     from stg.reports.from_bundles import bundle_events
 
     with tempfile.TemporaryDirectory(prefix="stg-") as scratch:
-        imported = Import(found_again, topology, None, independent=False, replay_only=False, mirrored=False)
+        imported = Import(found_again, ImportOptions(topology=topology))
         imported.write(Path(scratch, "bundle"), {})
         yield from bundle_events(Path(scratch, "bundle"), None, facts, topology, with_path, None)
     facts.device = imported.topology.device

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from stg.errors import InputError, listing
+from stg.inputs.documents import is_gzipped
 from stg.trace.chakra_reader import OWN_RANK, RankFile, UnreadableError, read_chakra
 from stg.trace.chakra_schema import varint
 from stg.trace.findings import Finding, error, node_text
@@ -44,12 +45,6 @@ def find_rank_files(folder: Path, prefix: str | None) -> tuple[str, dict[int, Pa
         fault = "holds several sets of traces" if prefix is None else f"holds no {prefix}.<rank>.et"
         raise InputError(f"{folder} {fault}. Use --prefix {listing(found)}.")
     return prefix, dict(sorted(found[prefix].items()))
-
-
-def is_gzipped(path: Path) -> bool:
-    """By its first bytes, since Chakra's own tools write gzip under any name."""
-    with path.open("rb") as file:
-        return file.read(3) == b"\x1f\x8b\x08"
 
 
 def read_content(path: Path) -> bytes:

@@ -1,0 +1,36 @@
+"""Sets the cost model and the importer against what gpu_record.py measured. Nothing was fitted to it.
+
+python benchmarks/gpu_accuracy.py FOLDER
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import stg
+from stg.hardware.topology import topology_for
+
+
+def main(folder, scratch):
+    measured = json.loads((folder / "runs.json").read_text())
+    topology = topology_for(measured["device"])
+    print("| Run | Measured, ms | Estimate | Memory | Kernels imported | Replay |\n|---|--:|--:|--:|--:|--:|")
+    for name, run in measured["runs"].items():
+        estimate = stg.estimate(**run["job"], gpus=1, tp=1, topology=topology)
+        memory = f"{estimate.peak_memory_bytes / run['peak_memory_bytes'] - 1:+.1%}" if "train" in name else ""
+        imported = stg.import_captures(folder / name, output=scratch / name, replay_only=True)
+        events = json.loads((folder / name / "kineto.0.json").read_text())["traceEvents"]
+        kernels = sum(event.get("cat") == "kernel" for event in events)
+        print(
+            f"| {name} | {run['step_time_s'] * 1e3:.1f} | {estimate.step_time_s / run['step_time_s'] - 1:+.1%} "
+            f"| {memory} | {imported.kernel_count:,} of {kernels:,} "
+            f"| {stg.simulate(imported.output).time_ns / imported.span_ns - 1:+.1%} |"
+        )
+    for row in stg.calibrate(folder / "shapes", topology=topology, output=scratch / "fitted.yaml").errors:
+        print(f"{row['kind']}: median error {row['before']:.1%}, and {row['after']:.1%} once calibrated")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(sys.argv[1]), Path(scratch))
