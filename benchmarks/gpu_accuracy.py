@@ -9,7 +9,9 @@ import tempfile
 from pathlib import Path
 
 import stg
-from stg.hardware.topology import topology_for
+from stg.hardware.topology import load_topology, topology_for
+from stg.inputs.checked import to_json
+from stg.inputs.presets import with_changes
 
 
 def main(folder, scratch):
@@ -27,8 +29,11 @@ def main(folder, scratch):
             f"| {memory} | {imported.kernel_count:,} of {kernels:,} "
             f"| {stg.simulate(imported.output).time_ns / imported.span_ns - 1:+.1%} |"
         )
-    for row in stg.calibrate(folder / "shapes", topology=topology, output=scratch / "fitted.yaml").errors:
-        print(f"{row['kind']}: median error {row['before']:.1%}, and {row['after']:.1%} once calibrated")
+    alone = with_changes(load_topology(topology), {"device.sustained_clock": 1}, "topology")
+    (scratch / "alone.json").write_bytes(to_json(alone))
+    for name, base in (("the preset", topology), ("its full clock", scratch / "alone.json")):
+        for row in stg.calibrate(folder / "shapes", topology=base, output=scratch / "fitted.yaml").errors:
+            print(f"{row['kind']}, from {name}: median error {row['before']:.1%}, calibrated {row['after']:.1%}")
 
 
 if __name__ == "__main__":

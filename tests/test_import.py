@@ -5,7 +5,7 @@ import json
 
 import pytest
 from capture_files import MAIN, SIDE, Kineto, host_trace, nsys_export, save_ranks
-from support import (
+from support import RECORDINGS, (
     ASTRA_SIM,
     ancestors,
     astra_sim_finishes,
@@ -374,3 +374,17 @@ def test_the_command(tmp_path):
     run = run_stg("import", save_ranks(tmp_path / "in", 4, two_by_two), "-o", tmp_path / "bundle", "--json")
     document = json.loads(run.stdout)
     assert (document["output"], document["ranks"], document["kernel_count"]) == (str(tmp_path / "bundle"), 4, 8)
+
+
+def test_real_waits_whose_records_name_no_source_stream(imported):
+    """benchmarks/gpu_record.py on an H100 under CUDA 13: a product, one on a side stream, and a ReLU of that."""
+    nodes = read_nodes(imported(RECORDINGS / "h100/streams.json.gz").output, 0)
+    first, second = (node for node in nodes if node.attrs.get("op_class") == "gemm")
+    relu, reach = next(node for node in nodes if "clamp" in node.name), ancestors(nodes)
+    assert reach[second.id] >> first.id & 1 and reach[relu.id] >> second.id & 1
+    assert first["num_ops"] == second["num_ops"] == 2 * 8192**3
+
+
+def test_a_real_cuda_graph_replays_in_its_time(imported):
+    result = imported(RECORDINGS / "h100/decode-graph.json.gz")
+    assert result.kernel_count == 451 and time_us(result) == pytest.approx(7151, abs=5)

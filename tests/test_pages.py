@@ -70,3 +70,11 @@ def test_4096_ranks_make_a_small_page_whose_schedule_can_be_read_and_zoomed(tmp_
         assert any(name.startswith("layer.") for name in bars(page, 2)) and len(bars(page, 2)) < len(whole)
         timeline.evaluate("f => Plotly.relayout(f, {'xaxis.autorange': true})")
         assert bars(page, 2) == whole
+
+
+def test_the_roofline_has_a_dot_for_each_kernel_under_its_roof(tmp_path):
+    result = stg.kernels(model="llama3-8b", gpus=1, tp=1, mode="inference", html=tmp_path / "kernels.html")
+    with opened(tmp_path / "kernels.html") as page:
+        *dots, roof, _ = page.locator(".figure").evaluate("f => f.data.map(trace => trace.y)")
+        assert sum(map(len, dots)) == len(column(page, "kernel")) == len(result.kernels)
+        assert max(map(max, dots)) < max(roof)

@@ -1,7 +1,7 @@
 """Measured kernels and collectives, each with the way to predict it on a topology."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from stg.captures.gathering import recordings
 from stg.captures.op_costs import Cost, class_of, cost_of, has_shape_cost, time_ns
 from stg.captures.recording import Op
 from stg.collectives import Collective
-from stg.errors import InputError
+from stg.errors import InputError, listing
 from stg.hardware.kernel_cost import streaming_ns
 from stg.hardware.network_cost import Span, collective_ns, span_of
 from stg.hardware.placement import Placement, place
@@ -74,7 +74,12 @@ def _measurements(path: Path, found: Gathered) -> Iterator[Measurement]:
     with opened(path) as file:
         head = file.read(8 << 20)
     if is_nccl_log(head):
-        for one in (one for one in read_nccl_log(path) if one.operation in MODELLED and one.gpus > 1):
+        exchanges = read_nccl_log(path)
+        if not any(one.operation in MODELLED for one in exchanges):
+            raise InputError(
+                f"{path} times {exchanges[0].operation}, and the model has only {listing(MODELLED, 'and')}"
+            )
+        for one in (one for one in exchanges if one.operation in MODELLED and one.gpus > 1):
             series = f"{one.operation} on {one.gpus} GPUs of {one.hosts} hosts"
             yield Measurement("collectives", series, one.whole_bytes, one.time_ns, partial(exchange_ns, one=one))
     elif is_ncu(head):
@@ -125,12 +130,19 @@ def _of_kineto(path: Path, found: Gathered) -> Iterator[Measurement]:
     times: dict[tuple[str, Cost], list[int]] = defaultdict(list)
     for recording in recordings([path], None):
         found.devices.add(recording.device)
-        for kernel in (one for one in recording.kernels if one.flops and one.launch and one.launch.op):
-            assert kernel.launch and kernel.launch.op
-            op = next(op for op in kernel.launch.op.lineage() if has_shape_cost(op.name))
-            times[op.name, cost_of(op)].append(kernel.end_ns - kernel.start_ns)
+        # The model's time is that of the whole op, which may launch helpers beside its main kernel.
+        op_ns: Counter[Op] = Counter()
+        for kernel in recording.kernels:
+            around = kernel.launch.op if kernel.launch and "Graph" not in kernel.launch.name else None
+            if op := next((op for op in (around.lineage() if around else ()) if has_shape_cost(op.name)), None):
+                op_ns[op] += kernel.end_ns - kernel.start_ns
+        for op, total_ns in op_ns.items():
+            times[op.name, cost_of(op)].append(total_ns)
     for (name, cost), own in times.items():
         kind = {"gemm": "products", "attention": "attention"}.get(class_of(name))
+        series = f"{name if kind == 'attention' else ''} {cost.dtype}"
         # fp32 products may have run as TF32, which a trace does not say.
-        if kind and cost.dtype in ("bf16", "fp16", "fp8") and statistics.median(own) > 0:
-            yield Measurement(kind, "", cost.flops, statistics.median(own), partial(_op_ns, Op(name, 0, 0, 0), cost))
+        if kind and cost.flops and cost.dtype in ("bf16", "fp16", "fp8") and statistics.median(own) > 0:
+            yield Measurement(
+                kind, series, cost.flops, statistics.median(own), partial(_op_ns, Op(name, 0, 0, 0), cost)
+            )

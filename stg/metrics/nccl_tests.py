@@ -18,6 +18,16 @@ _RANK = re.compile(r"Rank\s+(\d+)\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[.*?\])?
 _ROW = re.compile(r"\s*(\d+)\s+(\d+)\s+([a-z]\w*)\s+(.*)")
 _SECONDS_NS = {"us": 1e3, "ms": 1e6}
 
+# By whether the rows have a reduction, a size that is cut among the ranks, and a root.
+_POSSIBLE = {
+    (True, False, False): ("all_reduce",),
+    (True, False, True): ("reduce",),
+    (False, True, False): ("all_gather", "all_to_all"),
+    (False, True, True): ("gather", "scatter"),
+    (False, False, True): ("broadcast",),
+    (False, False, False): ("sendrecv",),
+}
+
 
 class Exchange(NamedTuple):
     operation: str
@@ -35,6 +45,7 @@ class _Test:
     unit_ns: float = 1e3
     rows: list[tuple[int, float, float, float]] = field(default_factory=list)  # bytes, time, and both bandwidths
     sums: bool = False
+    has_root: bool = False
     is_cut: bool = False  # `size` is more than `count` elements
 
 
@@ -78,20 +89,27 @@ def _add_row(test: _Test, size: str, count: str, dtype: str, rest: str) -> None:
         time, algorithm, bus = map(float, figures)
         test.rows += [(int(size), time * test.unit_ns, algorithm, bus)] * (time > 0)
         test.sums |= words[0] in ("sum", "prod", "max", "min", "avg")
+        test.has_root |= any(word.isdecimal() for word in words[: -test.figures])
         test.is_cut |= int(size) > int(count) * max(element_bytes(dtype_named(dtype)), 8 * (not dtype_named(dtype)))
 
 
+def _operation(test: _Test, path: Path) -> str:
+    """An old log does not name its collective. Its columns narrow that down, and beat the file's name."""
+    if test.name:
+        return known if (known := operation_named(test.name)) != "unknown" else test.name
+    possible = _POSSIBLE.get((test.sums, test.is_cut, test.has_root), ("reduce_scatter",))
+    if (named := operation_named(path.name)) in possible:
+        return named
+    if "all_gather" in possible:
+        raise InputError(f"{path} timed all_gather or all_to_all, and does not say which. Put that in its name.")
+    return " or ".join(possible)
+
+
 def _exchanges(test: _Test, path: Path) -> list[Exchange]:
-    """An old or cut log names neither its collective nor its ranks, but its bus bandwidth follows from both."""
+    """A log that was cut may not list its ranks, but its bus bandwidth follows from their number."""
     _, _, algorithm, bus = max(test.rows, key=lambda row: row[2])
     ratio = bus / algorithm if algorithm else 1
-    operation = operation_named(test.name or path.name)
-    if operation == "unknown" and not test.name and test.sums:
-        operation = (
-            "reduce_scatter" if test.is_cut else "all_reduce" if ratio > 1.01 or len(test.hosts) == 2 else operation
-        )
-    if operation == "unknown" and not test.name:
-        raise InputError(f"{path} does not say which collective it timed. Put that in its name, as in all_gather.log.")
+    operation = _operation(test, path)
     share = ratio / (2 if operation == "all_reduce" else 1)
     gpus = max(test.hosts, default=-1) + 1
     if share < 1 and algorithm >= 20 and abs(share - (gpus - 1) / max(gpus, 1)) > 0.003:

@@ -11,6 +11,7 @@ from stg.metrics.table import KernelSums
 _SCALAR = re.compile(r"sm(?:sp)?__sass_thread_inst_executed_op_([dfh])(add|mul|fma)_pred_on\.sum(\.per_cycle_elapsed)?")
 _TENSOR = re.compile(r"sm__ops_path_tensor_(?:op_\w+?_)?src_([a-z]+\d+)\w*\.sum")
 _TENSOR_USE = re.compile(r"pipe_tensor\w*\.(sum|avg\.pct\w+)$")
+STRAY_TENSOR_SHARE = 1e-4  # a kernel of fp32 multiply-adds shows a few millionths
 _SCALAR_DTYPES = {"d": "fp64", "f": "fp32", "h": "fp16"}
 _SHARES = (
     ("sm__throughput.avg.pct_of_peak_sustained_elapsed", "Compute (SM) Throughput%"),
@@ -49,10 +50,10 @@ def flops_by_dtype(launch: Launch) -> Counter[str] | None:
             scalar.setdefault((found[1], found[2]), value * cycles)
         elif found := _TENSOR.fullmatch(name):
             tensor[found[1]] = max(tensor.get(found[1], 0), value)  # the finer counters are parts of the coarsest
-    uses_tensor_cores = any(value for name, value in metrics.items() if _TENSOR_USE.search(name))
-    is_product = class_of("", launch.name) in ("gemm", "attention", "conv") and not any(
-        _TENSOR_USE.search(n) for n in metrics
-    )
+    use = {name: value for name, value in metrics.items() if _TENSOR_USE.search(name)}
+    shares = [value for name, value in use.items() if ".pct" in name]
+    uses_tensor_cores = max(shares) > STRAY_TENSOR_SHARE if shares else any(use.values())
+    is_product = class_of("", launch.name) in ("gemm", "attention", "conv") and not use
     if not any(tensor.values()) and (uses_tensor_cores or not scalar or (is_product and not any(scalar.values()))):
         return None
     counts = Counter({dtype: round(value) for dtype, value in tensor.items()})
