@@ -82,9 +82,10 @@ def train(folder, name, layers, length, batch, framework):
     step()
     torch.cuda.reset_peak_memory_stats()
     measured = {"step_time_s": median_s(step), "peak_memory_bytes": torch.cuda.max_memory_reserved()}
-    with stg.record(folder):
+    with stg.record(folder, host_trace=False):
         step()
-    job = {"model": name, "set": {"layers": layers}, "seq_len": length, "framework": framework}
+    changes = {"layers": layers, "framework.eager_loss": framework == "fsdp"}
+    job = {"model": name, "set": changes, "seq_len": length, "framework": framework}
     return measured | {"job": job | {"micro_batch": batch, "global_batch": batch}}
 
 

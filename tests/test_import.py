@@ -5,8 +5,9 @@ import json
 
 import pytest
 from capture_files import MAIN, SIDE, Kineto, host_trace, nsys_export, save_ranks
-from support import RECORDINGS, (
+from support import (
     ASTRA_SIM,
+    RECORDINGS,
     ancestors,
     astra_sim_finishes,
     read_all,
