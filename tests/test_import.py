@@ -381,7 +381,7 @@ def test_real_waits_whose_records_name_no_source_stream(imported):
     """benchmarks/gpu_record.py on an H100 under CUDA 13: a product, one on a side stream, and a ReLU of that."""
     nodes = read_nodes(imported(RECORDINGS / "h100/streams.json.gz").output, 0)
     first, second = (node for node in nodes if node.attrs.get("op_class") == "gemm")
-    relu, reach = next(node for node in nodes if "clamp" in node.name), ancestors(nodes)
+    relu, reach = next(node for node in nodes if "clamp" in node.name and not node["is_cpu_op"]), ancestors(nodes)
     assert reach[second.id] >> first.id & 1 and reach[relu.id] >> second.id & 1
     assert first["num_ops"] == second["num_ops"] == 2 * 8192**3
 
