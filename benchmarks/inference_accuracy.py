@@ -31,9 +31,8 @@ def main() -> int:
                 predicted = getattr(estimate, field) * scale
                 error = predicted / float(row[column]) - 1
                 errors += [abs(error)] * counts
-                print(
-                    f"| {row['id']} | {column} | {row[column]} | {float(format(predicted, '.4g')):g} | {error:+.1%} | {'yes' * counts} |"
-                )
+                rounded = float(f"{predicted:.4g}")
+                print(f"| {row['id']} | {column} | {row[column]} | {rounded:g} | {error:+.1%} | {'yes' * counts} |")
     mean = statistics.mean(errors)
     targets.report("Mean error", f"{mean:.1%} over {len(errors)} figures", "at most 15%", mean <= 0.15)
     blocks = stg.estimate(model="llama3-8b", topology="dgx-a100", gpus=1, tp=1, mode="inference").kv_cache_blocks

@@ -2,6 +2,7 @@
 #
 #   stg estimate --config examples/job.yaml --pp 8
 
+schema_version: 1
 model: llama3-70b
 topology: dgx-h100
 gpus: 256

@@ -1,4 +1,5 @@
 #    stg sweep examples/sweep-deepseek-v3-fabric.yaml -o fabric
+schema_version: 1
 description: >
   How does deepseek-v3 on 1,024 GB200s respond to the size of an NVLink domain, and to the bandwidth between domains?
   The planner chooses pp, ep, ZeRO and the schedule for each fabric.

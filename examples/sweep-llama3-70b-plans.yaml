@@ -1,4 +1,5 @@
 #    stg sweep examples/sweep-llama3-70b-plans.yaml -o plans
+schema_version: 1
 description: Which plan is best for llama3-70b on one NVL72? Each point is the planner's choice for its tp and pp.
 base: {model: llama3-70b, topology: nvl72, gpus: 72, global_batch: 288}
 grid:

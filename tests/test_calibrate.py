@@ -11,12 +11,12 @@ from stg.metrics.nccl_tests import read_nccl_log
 LOGS = SHARED / "captures/nccl-tests"
 
 
-def nccl_log(path, time_us, redop="sum", root=-1, parts=1, prefix=""):
+def nccl_log(path, time_us, redop="sum", root=-1, parts=1, prefix="", smallest=10):
     """Of 8 GPUs in one host."""
     lines = [f"#  Rank  {n} Group  0 Pid  {n} on node device  {n} [0x10] NVIDIA H100" for n in range(8)]
     lines += ["#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw #wrong"]
     lines += ["#  (B)  (elements)  (us)  (GB/s)  (GB/s)  (us)  (GB/s)  (GB/s)", "node:1:1 [0] NCCL INFO Connected"]
-    for size in (2**n for n in range(10, 33)):
+    for size in (2**n for n in range(smallest, 33)):
         rate = size / time_us(size) / 1e3
         figures = f"{time_us(size):.2f} {rate:.2f} {rate * (1.75 if parts == 1 else 0.875):.2f} N/A"
         lines.append(f"{size} {size // 4 // parts} float {redop} {root} {figures} {figures}")
@@ -49,6 +49,20 @@ def test_products_that_run_above_the_presets_sustained_clock(tmp_path):
     assert result.errors[0]["after"] < 0.02 < 0.15 < result.errors[0]["before"] and not result.warnings
 
 
+def test_large_messages_do_not_determine_the_latency_and_the_log_names_its_gpu(tmp_path):
+    log = nccl_log(tmp_path / "run.log", lambda size: 60 + size / 230e3, smallest=25)
+    result = stg.calibrate(log, output=tmp_path / "ours.yaml")
+    assert "scale_up.latency" in result.undetermined and load_topology(str(result.output)).device.name == "H100 SXM"
+    assert "H100, but nvl72 has" in stg.calibrate(log, topology="nvl72", output=result.output).warnings[0]
+
+
+@needs_shared
+def test_small_products_do_not_determine_the_efficiency_of_large_ones(tmp_path):
+    result = stg.calibrate(*(SHARED / "captures/shapes").glob("h100-*"), output=tmp_path / "ours.yaml")
+    # The fastest of them reaches 682 of 989 TFLOP/s.
+    assert load_topology(str(result.output)).device.gemm_efficiency < 1.3 * 682 / 989
+
+
 @pytest.mark.parametrize(
     ("columns", "operation"),
     [
@@ -61,7 +75,7 @@ def test_products_that_run_above_the_presets_sustained_clock(tmp_path):
 )
 def test_a_logs_columns_beat_its_name(tmp_path, columns, operation):
     exchanges = read_nccl_log(nccl_log(tmp_path / "all_reduce.log", lambda size: 1e6, **columns))
-    assert {exchange[:3] for exchange in exchanges} == {(operation, 8, 1)} and exchanges[0][3:] == (1024, 1e9)
+    assert {exchange[:3] for exchange in exchanges} == {(operation, 8, 1)} and exchanges[0][3:5] == (1024, 1e9)
 
 
 def test_refusals_leave_files_alone(tmp_path):

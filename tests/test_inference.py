@@ -67,7 +67,28 @@ def test_the_cache_of_a_token(options, token_bytes):
 def test_a_sliding_window_bounds_the_cache_and_the_step():
     short, long = (stg.estimate(model="mistral-7b", gpus=1, tp=1, mode="decode", prompt_len=n) for n in (8192, 32_000))
     assert short.memory_bytes["kv_cache"] == long.memory_bytes["kv_cache"] == 4096 * 32 * 2 * 8 * 128 * 2
-    assert short.itl_s == long.itl_s
+    assert short.itl_s == long.itl_s and long.kv_cache_tokens * long.kv_bytes_per_token < long.device_memory_bytes
+
+
+def test_ranks_that_share_a_kv_head_each_compute_it(tmp_path):
+    stg.generate(**served(gpus=4, tp=4, mode="decode", output_len=2), output=tmp_path)
+    nodes = read_nodes(tmp_path, 0)
+    assert set(traffic(nodes, "layer")) == {("ALL_REDUCE", 64 * 2)}
+    assert of_class(nodes, "gemm")[0]["num_ops"] == 2 * 64 * 3 * 16
+
+
+def test_padding_the_tokens_to_tp_adds_nothing_to_the_mfu():
+    job = {"model": "mixtral-8x7b", "gpus": 8, "tp": 8, "ep": 8, "mode": "decode", "prompt_len": 16, "output_len": 2}
+    estimate = stg.estimate(**job, topology="dgx-h100")
+    flops = 2 * (estimate.active_parameters - 32_000 * 4096)
+    assert estimate.mfu == pytest.approx(flops / estimate.itl_s / (8 * 989e12), rel=0.01)
+
+
+def test_more_decode_instances_slow_the_prefill_pool_but_not_one_batch():
+    job = {"model": "llama3-8b", "tp": 1, "batch": 16, "prefill_gpus": 1, "mode": "inference", "output_len": 8}
+    one, seven = (stg.estimate(**job, gpus=gpus) for gpus in (2, 8))
+    assert seven.ttft_s == one.ttft_s
+    assert 8 * seven.tokens_per_s_per_gpu == pytest.approx(2 * one.tokens_per_s_per_gpu, rel=0.03)
 
 
 def test_one_token_takes_at_least_a_read_of_the_weights_and_fp8_nearly_halves_that():
@@ -146,10 +167,13 @@ def test_the_plan_is_the_best_of_all_that_keep_the_limit():
 
 
 def test_a_sweep_has_the_figures_of_inference(tmp_path):
-    (tmp_path / "sweep.yaml").write_text(yaml.safe_dump({"base": served(), "grid": {"batch": [1, 8]}}))
+    (tmp_path / "sweep.yaml").write_text(
+        yaml.safe_dump({"base": served(), "grid": {"batch": [1, 8], "max_itl": [1, 1e-6]}})
+    )
     stg.sweep(tmp_path / "sweep.yaml", output=tmp_path / "out", workers=1)
     rows = list(csv.DictReader((tmp_path / "out/results.csv").read_text().splitlines()))
-    assert float(rows[1]["itl_s"]) == pytest.approx(stg.estimate(**served(batch=8)).itl_s, rel=1e-5)
+    assert float(rows[2]["itl_s"]) == pytest.approx(stg.estimate(**served(batch=8)).itl_s, rel=1e-5)
+    assert [row["within_limits"] for row in rows] == ["true", "false"] * 2
 
 
 @pytest.mark.parametrize(

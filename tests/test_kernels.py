@@ -19,6 +19,7 @@ the program's own output, with "a quote
 "0","1","scale","l1tex__t_bytes.sum","byte","n/a"
 ==PROF== Disconnected from process 1
 """
+JOINED = [("us", "175.808"), ("ns", "175808"), ("ns", "175.808")]
 
 
 def named(result, word):
@@ -69,6 +70,7 @@ def test_the_details_page_agrees_with_the_raw_one():
     [
         ("nsecond", "1234500", "byte", "2500000000"),
         ("ns", "1,234,500", "Kbyte", "2,500,000"),
+        ("ns", "1.234.500", "Gbyte", "2,5"),
         ("usecond", "1,234.50", "Gbyte", "2.50"),
         ("us", "1.234,50", "Gbyte", "2,50"),
         ("msecond", "1,2345", "Mbyte", "2.500"),
@@ -79,6 +81,27 @@ def test_units_and_separators(tmp_path, cells, encoding):
     (tmp_path / "log.csv").write_text(DETAILS.format(*cells), encoding, newline="\r\n")
     (row,) = stg.kernels(tmp_path / "log.csv").kernels
     assert (row["time_us"], row["bytes"], row["flops"]) == (pytest.approx(1234.5), 2_500_000_000, None)
+
+
+def test_joined_exports_keep_their_units_and_a_launch_with_no_time_erases_none(tmp_path):
+    exports = [
+        f'"ID","Kernel Name","gpu__time_duration.sum"\n"","","{unit}"\n"0","k","{value}"\n' for unit, value in JOINED
+    ]
+    (tmp_path / "log.csv").write_text(
+        "".join(exports) + '"ID","Kernel Name","gpu__time_duration.sum","Grid"\n"0","k","n/a","1"'
+    )
+    (row,) = stg.kernels(tmp_path / "log.csv").kernels
+    assert (row["calls"], row["time_us"]) == (4, pytest.approx(175.808))
+
+
+def test_scalar_counters_alone_say_nothing_of_a_tensor_core_product(tmp_path):
+    rows = list(csv.reader(gzip.decompress((H100 / "known-raw.csv.gz").read_bytes()).decode().splitlines()))
+    kept = [n for n, name in enumerate(rows[0]) if "tensor" not in name]
+    with (tmp_path / "scalar.csv").open("w") as file:
+        csv.writer(file).writerows([row[n] for n in kept] for row in rows)
+    result = stg.kernels(tmp_path / "scalar.csv")
+    assert named(result, "qqtst")["flops"] is None and "no tensor-core counters" in result.warnings[1]
+    assert named(result, "f32f32")["flops"] == pytest.approx(2 * 4096**3, rel=0.005)
 
 
 def test_a_real_failed_run_keeps_what_was_measured():

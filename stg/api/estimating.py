@@ -56,6 +56,7 @@ class Estimate:
     kv_cache_blocks: int | None = None
     kv_bytes_per_token: int | None = None  # over one replica's GPUs
     max_concurrency: float | None = None  # on one replica
+    within_limits: bool | None = None  # those on latency
 
 
 def estimate(config: PathName | None = None, **options: object) -> Estimate:

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from stg.api import PathName
 from stg.api.estimating import plan_job, summarise
-from stg.captures.files import opened
+from stg.captures.files import LOG_HEAD_BYTES, head_of
 from stg.errors import InputError, listing
 from stg.hardware.topology import load_topology, topology_for
 from stg.inputs.checked import to_json
 from stg.metrics.job_kernels import job_kernels
 from stg.metrics.ncu import is_ncu, read_ncu
-from stg.metrics.ncu_kernels import device_of, ncu_kernels
+from stg.metrics.ncu_kernels import device_of, lacks_tensor_counters, ncu_kernels
 from stg.metrics.table import rows_of
 from stg.metrics.view import kernels_page
 from stg.pages.files import write_whole
@@ -66,9 +66,8 @@ def kernels_with_page(file: PathName | None, drawn: bool, options: dict[str, Any
 def _is_profile(path: Path) -> bool:
     if path.is_dir():
         return False
-    with opened(path) as file:
-        if is_ncu(file.read(8 << 20)):
-            return True
+    if is_ncu(head_of(path, LOG_HEAD_BYTES)):
+        return True
     if path.suffix.lower() not in (".yaml", ".yml", ".json"):
         raise InputError(f"{path} is no export of Nsight Compute. Make one with `ncu --csv --page raw`.")
     return False
@@ -90,34 +89,39 @@ def _of_profile(path: Path, drawn: bool, options: dict[str, Any]) -> tuple[Kerne
     needed = [metric for key, metric in lacking.items() if any(row[key] is None for row in rows)]
     warnings = [profile.failure] * bool(profile.failure)
     warnings += [f"some figures are unknown; collect {listing(needed, 'and')}"] * bool(needed)
+    if lacks_tensor_counters(profile.launches):
+        warnings.append("the file has no tensor-core counters, so FLOPs count only the other instructions")
     if device is None and any(row["share_of_peak"] is None for row in rows):
         warnings.append("the GPU's peaks are unknown; give --topology")
     result = Kernels(rows, None, name or None, profile.failure or None, tuple(warnings))
     return result, kernels_page(str(path), f"measured{f' on the {name}' * bool(name)}", rows, device, warnings, drawn)
 
 
-def calibrate(*paths: PathName, topology: PathName = "nvl72", output: PathName) -> Calibration:
+def calibrate(*paths: PathName, topology: PathName | None = None, output: PathName) -> Calibration:
     """Fit the constants of `topology` to nccl-tests logs, Kineto traces with shapes and Nsight Compute exports."""
     from stg.metrics.fitting import fit
     from stg.metrics.measurements import gather
 
-    base, file = load_topology(str(topology)), Path(output)
+    file = Path(output)
     if file.exists() and not (file.is_file() and file.read_bytes().startswith(_HEADING.encode())):
         raise InputError(f"{file} is not an earlier calibration, so it is left alone. Choose another -o.")
     measurements, devices, warnings = gather([Path(path) for path in paths])
+    presets = {name: topology_for(name) for name in sorted(devices) if name}
+    if topology is None and (len(set(presets.values())) != 1 or None in presets.values()):
+        measured = f"are of the {listing(presets, 'and')}" if presets else "name no GPU"
+        raise InputError(f"give --topology, the preset or file to start from: the measurements {measured}")
+    base = load_topology(str(topology or next(iter(presets.values()))))
     found = fit(base, measurements)
     if not found.values:
         raise InputError(f"these {len(measurements)} measurements determine no constant. Give more sizes or shapes.")
-    presets = {name: topology_for(name) for name in sorted(devices)}
     others = [
         name
         for name, preset in presets.items()
-        if name and (not preset or load_topology(preset).device.tflops != base.device.tflops)
+        if not preset or load_topology(preset).device.tflops != base.device.tflops
     ]
     warnings += [
         f"the measurements are of the {listing(others, 'and')}, but {base.name} has the {base.device.name}"
     ] * bool(others)
-    warnings += [f"{key} reached 1, so the base's peak is too low for this machine" for key in found.at_limit]
     warnings += [
         f"the fit is worse than the base on {e['kind']}" for e in found.errors if (e["after"] or 0) > (e["before"] or 0)
     ]

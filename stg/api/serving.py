@@ -12,8 +12,7 @@ from stg.units import counted, memory_text
 def serving_figures(service: Service) -> dict[str, Any]:
     """The fields of an `Estimate` that differ from training's."""
     deployment, job, (parts_ns, kernel_ns) = service.deployment, service.request.job, service.parts_ns
-    has_tokens = any(kept.token_bytes for stage in service.memories for kept in stage.kept)
-    blocks = int(service.capacity * service.request_tokens) // BLOCK_TOKENS if has_tokens else None
+    blocks = service.cache_blocks
     token_bytes = sum(kept.token_bytes for stage in service.memories for kept in stage.kept)
     return {
         "step_time_s": service.latency_ns / 1e9,
@@ -33,6 +32,7 @@ def serving_figures(service: Service) -> dict[str, Any]:
         "kv_cache_blocks": blocks,
         "kv_bytes_per_token": token_bytes * service.setup.strategy.tp,
         "max_concurrency": service.capacity,
+        "within_limits": not service.missed_limits(),
     }
 
 
@@ -44,6 +44,9 @@ def serving_warnings(service: Service) -> Iterator[str]:
             f"{memory_text(service.budget_bytes)}, so the cache holds {counted(int(service.capacity), 'request')}"
         )
     yield from (f"this plan misses {missed}" for missed in service.missed_limits())
+    unused = {"decode": "max_ttft", "prefill": "max_itl"}.get(request.job.mode)
+    if unused and getattr(request.job, unused):
+        yield f"--{unused.replace('_', '-')} limits nothing under --mode {request.job.mode}"
     ignored = [
         key for key in TRAINING_OPTIONS if key in request.stated and (key != "seq_len" or request.job.prompt_len)
     ]

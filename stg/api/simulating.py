@@ -1,6 +1,5 @@
 """`stg.simulate`."""
 
-import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -14,7 +13,9 @@ from stg.astra.node_checks import MEMORY_KINDS
 from stg.astra.runner import Log, run_astra_sim
 from stg.astra.workload import GROUPS, MEMORY, Workload
 from stg.errors import InputError, listing
+from stg.inputs.checked import Seconds, checked_option
 from stg.inputs.rank_ranges import parse_ranks, ranks_text
+from stg.pages.files import writing_whole
 from stg.sim.breakdown import breakdown_of
 from stg.sim.perfetto import write_timeline
 from stg.sim.run import Run
@@ -54,7 +55,7 @@ def simulate(
     folder: PathName,
     *,
     astra_sim: PathName | None = None,
-    timeout_s: float | None = None,
+    timeout_s: float | str | None = None,
     timeline: PathName | None = None,
     timeline_ranks: str | None = None,
     **options: Unpack[BundleOptions],
@@ -64,8 +65,9 @@ def simulate(
         raise InputError("--timeline comes from stg's own engine, so leave out --astra-sim")
     if timeline_ranks is not None and timeline is None:
         raise InputError("--timeline-ranks needs --timeline FILE")
-    if timeout_s is not None and (astra_sim is None or not 0 < timeout_s < 1e9):
-        raise InputError("--timeout takes a number of seconds above 0, and limits the binary that --astra-sim names")
+    if timeout_s is not None and astra_sim is None:
+        raise InputError("--timeout limits the binary that --astra-sim names")
+    timeout_s = checked_option("timeout", timeout_s, Seconds)
     workload = open_bundle(folder, options)
     if astra_sim is not None:
         return _in_astra_sim(workload, str(astra_sim), timeout_s)
@@ -115,16 +117,8 @@ def _save_timeline(path: Path, trace: Trace, run: Run, chosen: str | None) -> li
         notes.append(note("timeline-ranks", message))
     if path.exists() and not _is_timeline(path):
         raise InputError(f"{path} is not an earlier timeline, so it is left alone. Choose another --timeline.")
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            write_timeline(file, trace, run, ranks)
-        partial.replace(path)
-    except OSError as cause:
-        raise InputError(f"cannot write {path}: {cause.strerror}") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+    with writing_whole(path) as file:
+        write_timeline(file, trace, run, ranks)
     return notes if run.finished else [*notes, note("timeline", f"{path} shows the run up to where it stops")]
 
 

@@ -12,7 +12,7 @@ from stg.api import PathName
 from stg.api.sweep_point import PointTask
 from stg.astra.runner import find_binary
 from stg.errors import InputError
-from stg.inputs.checked import to_json
+from stg.inputs.checked import checked_option, to_json
 from stg.pages.files import csv_text, write_whole
 from stg.pages.page import render
 from stg.search.space import SEARCHED
@@ -22,7 +22,7 @@ from stg.sweeps.sweep_file import Point, Points, Sweep, check_keys, options_of, 
 from stg.synth.request import SourceFiles, beside
 from stg.trace.trace import Progress
 from stg.version import __version__, code_digest
-from stg.workers.pool import running
+from stg.workers.pool import Workers, running
 from stg.workers.process import Failure
 
 _FIGURES = (
@@ -35,7 +35,7 @@ _FIGURES = (
     "active_parameters",
 )
 _SHARES = ("bubble", "exposed_comm", "step_time_low_s", "step_time_high_s")
-_OF_INFERENCE = ("ttft_s", "itl_s", "latency_s", "kv_cache_tokens", "max_concurrency")
+_OF_INFERENCE = ("ttft_s", "itl_s", "latency_s", "kv_cache_tokens", "max_concurrency", "within_limits")
 _OF_BUNDLES = {"estimate": (), "generate": ("nodes", "bundle_bytes")}
 
 
@@ -52,14 +52,14 @@ def sweep(
     file: PathName,
     *,
     output: PathName | None = None,
-    workers: int | None = None,
+    workers: int | str | None = None,
     scheduler: str | None = None,
     astra_sim: PathName | None = None,
     retry_failed: bool = False,
     progress: Progress | None = None,
 ) -> SweepResult:
     """Run the points of a sweep file that `output` does not hold yet, and write the results of all."""
-    path = Path(file)
+    path, processes = Path(file), checked_option("workers", workers, Workers)
     points = read_sweep(path)
     settings, folder = points.sweep, Path("sweeps", path.stem) if output is None else Path(output)
     keys, tasks, refused = _tasks(points, path, folder, _binary(settings, astra_sim))
@@ -74,7 +74,7 @@ def sweep(
         waiting = [key for key in tasks if not is_done(key)]
         if waiting:
             set_results_aside(folder)
-        with running([tasks[key] for key in waiting], settings.timeout, workers, scheduler) as results:
+        with running([tasks[key] for key in waiting], settings.timeout, processes, scheduler) as results:
             for done, (number, result) in enumerate(results, 1):
                 outcome = {"status": "failed", "reason": result.reason} if isinstance(result, Failure) else result
                 journal.add(waiting[number], outcome | {"timeout": settings.timeout})

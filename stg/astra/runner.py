@@ -15,7 +15,7 @@ from stg.astra.backends import BACKENDS, backend_named_in
 from stg.astra.settings import LOGGING_FILE, remote_memory_file
 from stg.astra.workload import GROUPS, MEMORY, Workload
 from stg.errors import InputError
-from stg.inputs.documents import is_gzipped
+from stg.inputs.unpacking import is_gzipped
 from stg.trace.chakra_reader import UnreadableError
 from stg.trace.rank_files import read_content
 

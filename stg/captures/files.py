@@ -1,21 +1,20 @@
 """Finding captures, telling their kinds from their content, and reading them as people save them."""
 
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from stg.errors import InputError
-from stg.inputs.documents import is_gzipped, text_encodings
+from stg.inputs.documents import text_encodings
+from stg.inputs.unpacking import BROKEN_GZIP, TooLargeError, open_unpacked, unpacked, unpacked_chunks
 
 MAX_CAPTURE_BYTES = 4 << 30
-_KEPT_BEFORE_COUNTING = 256 << 20
+LOG_HEAD_BYTES = 8 << 20  # a program may print much before a table starts
 _HEAD_BYTES = 1 << 20
 _RECORD_AGAIN = "Record it again, and let the profiler stop and finish writing before the process ends."
 
@@ -30,11 +29,13 @@ class CaptureFile(NamedTuple):
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
-            yield file
-    except (EOFError, zlib.error, gzip.BadGzipFile):
+        yield
+    except TooLargeError:
+        limit = f"{MAX_CAPTURE_BYTES >> 30} GiB"
+        raise InputError(f"{path} unpacks to over the limit of {limit}. Record fewer steps.") from None
+    except BROKEN_GZIP:
         raise InputError(
             f"{path} is cut off or damaged: its gzip stream breaks within its {path.stat().st_size:,} bytes. "
             f"Copy it again, if the original is whole. Otherwise: {_RECORD_AGAIN}"
@@ -43,15 +44,24 @@ def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
         raise InputError(f"cannot read {path}: {cause.strerror}") from None
 
 
+def head_of(path: Path, size_bytes: int) -> bytes:
+    with _reading(path), open_unpacked(path) as file:
+        return file.read(size_bytes)
+
+
 def chunks_of(path: Path) -> Iterator[bytes]:
-    size = 0
-    with opened(path) as file:
-        while chunk := file.read(1 << 22):
-            if (size := size + len(chunk)) > MAX_CAPTURE_BYTES:
-                raise InputError(
-                    f"{path} unpacks to over the limit of {MAX_CAPTURE_BYTES >> 30} GiB. Record fewer steps."
-                )
-            yield chunk
+    with _reading(path):
+        yield from unpacked_chunks(path, MAX_CAPTURE_BYTES)
+
+
+def content_of(path: Path) -> bytes:
+    with _reading(path):
+        return unpacked(path, MAX_CAPTURE_BYTES)
+
+
+def text_of(content: bytes) -> str:
+    """A log may hold any bytes that a program printed."""
+    return content.decode(text_encodings(content)[0], "replace")
 
 
 def find_captures(paths: Sequence[Path]) -> tuple[list[CaptureFile], list[Path]]:
@@ -89,13 +99,12 @@ def _refuse(path: Path) -> CaptureFile:
 
 
 def identified(path: Path) -> CaptureFile | None:
-    with opened(path) as file:
-        head = file.read(_HEAD_BYTES)
+    head = head_of(path, _HEAD_BYTES)
     if head.startswith(b"SQLite format 3\0"):
         return CaptureFile(path, "sqlite")
     if head.startswith(b"NVIDIA Tegra Profiler Report"):
         return CaptureFile(path, "nsys-rep")
-    text = head.decode(text_encodings(head)[0], "replace").lstrip()
+    text = text_of(head).lstrip()
     if not text.startswith(("{", "[")):
         return None
     if re.search(r'"(traceEvents|deviceProperties|distributedInfo)"\s*:', text) or re.search(r'"ph"\s*:', text[:2000]):
@@ -106,34 +115,24 @@ def identified(path: Path) -> CaptureFile | None:
     return None
 
 
-def _content(path: Path) -> bytes | bytearray:
-    """A large file is measured before it is held, so that one over the limit is refused in little memory."""
-    content, chunks = bytearray(), chunks_of(path)
-    for chunk in chunks:
-        content += chunk
-        if len(content) > _KEPT_BEFORE_COUNTING:
-            whole = bytearray(len(content) + sum(map(len, chunks)))
-            with opened(path) as file:
-                for start in range(0, len(whole), 1 << 22):
-                    whole[start : start + (1 << 22)] = file.read(1 << 22)
-            return whole
-    return content
-
-
 def read_json(path: Path, shape: type[T]) -> T:
-    content = _content(path)
+    content = content_of(path)
     try:
         try:
             return msgspec.json.decode(content, type=shape, strict=False)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            return msgspec.json.decode(msgspec.json.encode(_lenient(content, path)), type=shape, strict=False)
+            return msgspec.json.decode(
+                json.dumps(_lenient(content, path), ensure_ascii=False).encode(errors="replace"),
+                type=shape,
+                strict=False,
+            )
     except msgspec.ValidationError as cause:
         raise InputError(f"{path} is not laid out as PyTorch writes it: {cause}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a capture") from None
 
 
-def _lenient(content: bytes | bytearray, path: Path) -> object:
+def _lenient(content: bytes, path: Path) -> object:
     """Profilers write trailing commas, stray backslashes, control characters, `inf`, and bytes outside UTF-8."""
 
     def mended(match: re.Match[str]) -> str:
@@ -141,7 +140,7 @@ def _lenient(content: bytes | bytearray, path: Path) -> object:
             return re.sub(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\', lambda m: m[1] or "\\\\", match[0])
         return " " if match[0] == "," else "null"
 
-    text = content.decode(text_encodings(bytes(content[:4]))[0], "replace")
+    text = text_of(content)
     text = re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"|,(?=\s*[\]}])|-?\b(?:inf|nan)\b', mended, text)
     try:
         return json.loads(text, strict=False)

@@ -15,7 +15,7 @@ from typing import Any
 from stg.captures.files import CaptureFile, chunks_of
 from stg.captures.recording import Activity, ActivityKind, Op, Recording, RuntimeCall, Wait
 from stg.errors import InputError
-from stg.inputs.documents import is_gzipped
+from stg.inputs.unpacking import is_gzipped
 
 _THREAD_BITS = 24  # a global thread id is its global process id with these added
 _NO_STREAM = 2**32 - 1
@@ -57,6 +57,13 @@ def _exported(named: Path, report: Path, export: Path) -> Path:
     return export
 
 
+def _is_sound(column: str, value: object) -> bool:
+    """SQLite lets any column hold any type."""
+    if column in ("value", "name", "text"):
+        return isinstance(value, str)
+    return isinstance(value, int) and (column not in ("start", "end") or abs(value) < 2**61)
+
+
 class _Export:
     def __init__(self, database: sqlite3.Connection) -> None:
         self.database = database
@@ -68,7 +75,11 @@ class _Export:
         if table in self.tables:
             known = {row[1] for row in self.database.execute(f"PRAGMA table_info({table})")}
             wanted = ", ".join(f'"{column}"' if column in known else "NULL" for column in columns.split())
-            yield from self.database.execute(f"SELECT {wanted} FROM {table}")
+            for row in self.database.execute(f"SELECT {wanted} FROM {table}"):
+                for column, value in zip(columns.split(), row, strict=True):
+                    if value is not None and not _is_sound(column, value):
+                        raise TypeError(f"{table}.{column} holds {str(value)[:40]!r}")
+                yield row
 
     def recordings(self, path: Path) -> list[Recording]:
         activities = self.activities()

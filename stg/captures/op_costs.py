@@ -32,7 +32,7 @@ _CLASSES = {
     "attention": r"attn|attention|flash|fmha|sdpa",
     "optimizer": r"adam|sgd|lamb(?!da)|optimizer|multi_tensor|_foreach",
     "conv": r"conv(?!ert)|cudnn(?!.*(bn|batch))|[dw]grad|fprop|winograd|miopen(?!.*batch)",
-    "gemm": r"gemm|gemv|cutlass|nvjet|cijk_|cublas|matmul|wvsplitk|(::|_)(add|b|badd)?b?mm\b|::linear",
+    "gemm": r"gemm|gemv|cutlass(?!.*softmax)|nvjet|cijk_|cublas|matmul|wvsplitk|(::|_)(add|b|badd)?b?mm\b|::linear",
     "norm": r"norm|\bbn_|::bn",
     "loss": r"loss|cross_?entropy",
     "embedding": r"embedding",

@@ -14,7 +14,9 @@ EXAMPLE = "stg calibrate nccl-logs/ profiles/ --topology dgx-h100 -o ours.yaml"
 def command(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="nccl-tests, Kineto or Nsight Compute files.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The topology to write.")],
-    topology: Annotated[str, typer.Option(metavar="BASE", help="The preset or file to start from.")] = "nvl72",
+    topology: Annotated[
+        str | None, typer.Option(metavar="BASE", help="The preset or file to start from.  [default: by the GPU]")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Fit a topology file to your own measurements."""

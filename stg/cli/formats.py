@@ -16,6 +16,7 @@ from stg.errors import InputError
 if TYPE_CHECKING:
     from stg.pages.page import Page
 
+SCHEMA_VERSION = 1
 FORMATS = ("text", "json", "html", "csv")
 FormatFlag = Annotated[
     str | None, typer.Option("--format", metavar="|".join(FORMATS), help="By default that of -o's ending, or text.")
@@ -38,7 +39,7 @@ class Output:
         warn(result.warnings)
         text = {
             "text": lambda: as_text("\n".join(_lines(page))) + "\n",
-            "json": lambda: json.dumps(vars(result), indent=1, default=str) + "\n",
+            "json": lambda: json.dumps(vars(result) | {"schema_version": SCHEMA_VERSION}, indent=1, default=str) + "\n",
             "html": lambda: render(page),
             "csv": lambda: csv_text(list(rows[0]) if rows else [], rows),
         }[self.format]()

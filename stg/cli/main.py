@@ -15,6 +15,7 @@ from stg.cli import (
     collective,
     compare,
     estimate,
+    examples,
     explain,
     generate,
     importing,
@@ -22,6 +23,7 @@ from stg.cli import (
     listing,
     plan,
     report,
+    schema,
     simulate,
     sweep,
     validate,
@@ -57,6 +59,8 @@ for module in (
     collective,
     calibrate,
     listing,
+    examples,
+    schema,
     check,
 ):
     app.command(module.NAME, epilog=f"\b\nExample: {module.EXAMPLE}")(module.command)
@@ -96,3 +100,6 @@ def main() -> None:
     except InputError as error:
         tell(f"error: {error}")
         sys.exit(1 if isinstance(error, TraceError) else 2)
+    except MemoryError:
+        tell("error: this needs more memory than the process may have")
+        sys.exit(2)

@@ -23,7 +23,7 @@ def command(
     options: dict[str, Any],
     folder: FolderArgument,
     astra_sim: Annotated[str | None, typer.Option(metavar="BINARY", help="Run the real simulator instead.")] = None,
-    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop the real simulator then.")] = None,
+    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="For the real simulator: 90, 10min.")] = None,
     timeline: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a trace that Perfetto opens.")] = None,
     timeline_ranks: Annotated[str | None, typer.Option(metavar="RANKS", help="In the timeline, as 0,8-15.")] = None,
     as_json: JsonFlag = False,

@@ -22,7 +22,7 @@ def command(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="For the results.  [default: sweeps/NAME]")
     ] = None,
-    workers: Annotated[int | None, typer.Option(metavar="N", help="Local processes.  [default: all cores]")] = None,
+    workers: Annotated[str | None, typer.Option(metavar="N", help="Local processes.  [default: all cores]")] = None,
     scheduler: SchedulerFlag = None,
     astra_sim: Annotated[str | None, typer.Option(metavar="BINARY", help="For `action: astra-sim`.")] = None,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run failed points again.")] = False,
@@ -57,12 +57,15 @@ def _resumable() -> Iterator[None]:
 
 
 def _lines(result: "stg.SweepResult") -> list[str]:
-    from stg.sweeps.results_page import cell_of, fastest_first, heading_of, place_of, shown_columns
+    from stg.sweeps.results_page import cell_of, fastest_first, heading_of, is_usable, place_of, shown_columns
 
-    kinds = Counter("too large for memory" if row["fits"] is False else row["status"] for row in result.rows)
+    faults = {"fits": "too large for memory", "within_limits": "over a latency limit"}
+    kinds = Counter(
+        next((text for key, text in faults.items() if row.get(key) is False), row["status"]) for row in result.rows
+    )
     tally = ", ".join(f"{count:,} {kind}" for kind, count in kinds.most_common())
     lines = [f"{counted(len(result.rows), 'point')}: {tally}. This run computed {result.computed:,}."]
-    if best := [row for row in fastest_first(result.rows) if row["fits"]][:_MOST_ROWS]:
+    if best := [row for row in fastest_first(result.rows) if is_usable(row)][:_MOST_ROWS]:
         columns = shown_columns(result.keys, result.rows)
         cells = [[*map(heading_of, columns)], *([cell_of(row, name).text for name in columns] for row in best)]
         numbers = [n for n, name in enumerate(columns) if cell_of(best[0], name).order is not None]

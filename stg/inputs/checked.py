@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
 Share = Annotated[float, msgspec.Meta(gt=0, le=1, extra={"unit": "share"})]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e6, extra={"unit": "s"})]
 SchemaVersion = Annotated[int, msgspec.Meta(ge=1, le=1, extra={"hint": "A newer stg wrote this file."})]
 
 _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -41,6 +42,11 @@ def convert(document: Any, struct: type[T], place: str = "") -> T:
     """Check `document` against `struct`. `place` names the file in errors that no line belongs to."""
     result: T = _convert(document, _type_info(struct), Text("", place))
     return result
+
+
+def checked_option(name: str, value: object, kind: Any) -> Any:
+    """A lone flag or keyword, read as the same key in a file would be. None stays None."""
+    return None if value is None else _convert(value, _type_info(kind), Text(name))
 
 
 def to_document(struct: msgspec.Struct) -> dict[str, Any]:

@@ -15,6 +15,7 @@ import yaml
 from stg.errors import InputError
 
 MAX_FILE_BYTES = 256 << 20
+MAX_YAML_CHARACTERS = 4 << 20
 MAX_DEPTH = 32
 MAX_YAML_VALUES = 100_000
 
@@ -25,7 +26,8 @@ class Text(str):
     place: str
 
     def __new__(cls, text: str, place: str = "") -> "Text":
-        self = super().__new__(cls, text)
+        # An escape or a file's name can hold half of a surrogate pair, which no output could encode.
+        self = super().__new__(cls, text if text.isascii() else text.encode(errors="backslashreplace").decode())
         self.place = place
         return self
 
@@ -43,12 +45,6 @@ def text_encodings(head: bytes) -> list[str]:
     if b"\0" in head[:2]:
         return ["utf-16-be" if head[0] == 0 else "utf-16-le"]
     return ["utf-8-sig", "cp1252"]
-
-
-def is_gzipped(path: Path) -> bool:
-    """By its first bytes, since Chakra's own tools write gzip under any name."""
-    with path.open("rb") as file:
-        return file.read(3) == b"\x1f\x8b\x08"
 
 
 def read_text(path: Path) -> str:
@@ -72,7 +68,9 @@ def read_text(path: Path) -> str:
 def read_document(path: Path) -> dict[str, Any]:
     """Read a YAML or JSON file whose top level is a mapping."""
     # Text pasted from a web page has no-break spaces, which look like any other.
-    return parse_document(read_text(path).replace("\u00a0", " "), path, path.suffix.lower())
+    document = parse_document(read_text(path).replace("\u00a0", " "), path, path.suffix.lower())
+    document.pop("$schema", None)  # for editors
+    return document
 
 
 def parse_document(text: str, path: Path, suffix: str) -> dict[str, Any]:
@@ -98,24 +96,50 @@ def _parse_json(text: str, path: Path) -> Any:
         return result
 
     try:
-        return json.loads(text, object_pairs_hook=mapping)
+        document = json.loads(text, object_pairs_hook=mapping)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except InputError:
         raise
     except ValueError:
         raise InputError(f"{path} holds a number with too many digits") from None
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        nested = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        level = [item for items in nested for item in items if isinstance(item, dict | list)]
+    if level:
+        raise RecursionError
+    return document
+
+
+class _TooManyValuesError(Exception):
+    pass
+
+
+class _CountingLoader(yaml.SafeLoader):
+    nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.nodes += 1
+        if self.nodes > MAX_YAML_VALUES:
+            raise _TooManyValuesError
+        return super().compose_node(parent, index)
 
 
 @lru_cache(maxsize=64)
 def _composed(text: str) -> Any:
     """A sweep reads the same few files at every point."""
-    return yaml.compose(text, Loader=yaml.SafeLoader)
+    return yaml.compose(text, Loader=_CountingLoader)
 
 
 def _parse_yaml(text: str, path: Path) -> Any:
+    if len(text) > MAX_YAML_CHARACTERS:
+        raise InputError(f"{path} is larger than the limit of {MAX_YAML_CHARACTERS >> 20} MiB for a YAML file")
     try:
         root = _composed(text)
+        return None if root is None else _YamlValues(path).value(root, 0)
+    except _TooManyValuesError:
+        raise InputError(f"{path} holds more than {MAX_YAML_VALUES:,} values, aliases expanded") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(part for part in (error.context, error.problem) if part)
@@ -123,7 +147,6 @@ def _parse_yaml(text: str, path: Path) -> Any:
         raise InputError(f"{path}{line}: not valid YAML: {problem}{hint}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
-    return None if root is None else _YamlValues(path).value(root, 0)
 
 
 class _YamlValues:
@@ -137,7 +160,7 @@ class _YamlValues:
         self.count += 1
         place = f"{self.path}, line {node.start_mark.line + 1}"
         if self.count > MAX_YAML_VALUES:
-            raise InputError(f"{self.path} holds more than {MAX_YAML_VALUES:,} values, aliases expanded")
+            raise _TooManyValuesError
         if depth > MAX_DEPTH:
             raise InputError(f"{place}: nested more than {MAX_DEPTH} levels deep")
         if isinstance(node, yaml.SequenceNode):

@@ -3,7 +3,8 @@
 import re
 from fractions import Fraction
 
-_NUMBER = re.compile(r"([+-]?(?:[0-9][0-9_]{0,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(?:[eE][+-]?[0-9]{1,2})?)\s*(.*)")
+DIGITS = r"[+-]?(?:[0-9][0-9_]{0,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(?:[eE][+-]?[0-9]{1,2})?"
+_NUMBER = re.compile(rf"({DIGITS})\s*(.*)")
 
 # For each unit that a schema asks for: the units that may be written, and their worth in it.
 _UNITS: dict[str, dict[str, Fraction]] = {

@@ -17,6 +17,9 @@ from stg.metrics.measurements import Measurement
 NOISE = 0.05  # of a measurement's logarithm; larger errors count as outliers
 PRIOR_SPREAD = 2.0
 MOST_SPREAD = 0.35  # of a constant's logarithm, for the data to count as determining it
+# The model's own errors are no independent noise, so a constant must also explain this share of some measurement.
+LEAST_SHARE = 0.25
+MOST_ABOVE_MEASURED = 1.3  # an efficiency, over the best share of the peak that any measurement reached
 MOST_FITTED = 600
 # With where a fit starts if the base has none, or has 0.
 _OF_DEVICE = {
@@ -41,7 +44,6 @@ class Fit:
     topology: Topology
     values: dict[str, tuple[float | None, float]]  # before and after
     undetermined: list[str]
-    at_limit: list[str]
     errors: list[dict[str, Any]]
 
 
@@ -106,7 +108,18 @@ def _solve(
     )
     jacobian = slopes(found.x)
     spreads = np.sqrt(np.diag(np.linalg.pinv(jacobian.T @ jacobian)))
+    shares = np.abs(jacobian[: len(seen)]).max(axis=0) * NOISE
+    spreads = np.maximum(spreads, MOST_SPREAD * LEAST_SHARE / np.maximum(shares, 1e-9))
     return dict(zip(starts, np.exp(found.x).tolist(), strict=True)), dict(zip(starts, spreads.tolist(), strict=True))
+
+
+def _ceilings(base: Topology, seen: Sequence[Measurement]) -> dict[str, float]:
+    """Small kernels can be explained by any high efficiency, which would then be wrong for large ones."""
+    peak, ceilings = (base.device.peak_flops("bf16") or math.inf) / 1e9, {}
+    for kind, key in (("products", "gemm_efficiency"), ("attention", "attention_efficiency")):
+        rates = [one.size / one.time_ns for one in seen if one.kind == kind and "fp8" not in one.series]
+        ceilings[f"device.{key}"] = max(MOST_ABOVE_MEASURED * max(rates, default=0) / peak, getattr(base.device, key))
+    return {key: min(most, 0.995) for key, most in ceilings.items()}
 
 
 def _moves(base: Topology, key: str, start: float, seen: Sequence[Measurement]) -> bool:
@@ -123,8 +136,10 @@ def fit(base: Topology, measurements: Sequence[Measurement]) -> Fit:
     (seen, unseen), constants = halves(measurements), _constants(base)
     starts = {key: start for key, (_, start) in constants.items() if _moves(base, key, start, seen)}
     values: dict[str, float] = {}
+    ceilings = _ceilings(base, seen)
     while starts:
         values, spreads = _solve(base, starts, seen)
+        spreads |= {key: math.inf for key, most in ceilings.items() if values.get(key, 0) > most}
         if spreads[vaguest := max(spreads, key=lambda key: spreads[key])] <= MOST_SPREAD:
             break
         del starts[vaguest]
@@ -138,6 +153,5 @@ def fit(base: Topology, measurements: Sequence[Measurement]) -> Fit:
         )
         fitted = sum(one.kind == kind for one in seen)
         errors.append({"kind": kind, "fitted": fitted, "left_out": len(own), "before": before, "after": after})
-    at_limit = [key for key, value in values.items() if key.endswith(_SHARES) and "fp8" not in key and value > 0.995]
     changed = {key: (constants[key][0], value) for key, value in values.items()}
-    return Fit(topology, changed, [key for key in constants if key not in values], at_limit, errors)
+    return Fit(topology, changed, [key for key in constants if key not in values], errors)

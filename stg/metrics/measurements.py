@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stg.captures.files import identified, natural_order, opened
+from stg.captures.files import LOG_HEAD_BYTES, head_of, identified, natural_order
 from stg.captures.gathering import recordings
 from stg.captures.op_costs import Cost, class_of, cost_of, has_shape_cost, time_ns
 from stg.captures.recording import Op
@@ -71,10 +71,10 @@ def _may_be_measured(path: Path) -> bool:
 
 
 def _measurements(path: Path, found: Gathered) -> Iterator[Measurement]:
-    with opened(path) as file:
-        head = file.read(8 << 20)
+    head = head_of(path, LOG_HEAD_BYTES)
     if is_nccl_log(head):
         exchanges = read_nccl_log(path)
+        found.devices.update(one.device for one in exchanges)
         if not any(one.operation in MODELLED for one in exchanges):
             raise InputError(
                 f"{path} times {exchanges[0].operation}, and the model has only {listing(MODELLED, 'and')}"

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 from stg.captures.calls import operation_named
 from stg.captures.dtypes import dtype_named, element_bytes
-from stg.captures.files import chunks_of
+from stg.captures.files import content_of, text_of
 from stg.errors import InputError
-from stg.inputs.documents import text_encodings
 
 # What a launcher puts before each line, and the comment mark, which some tools strip.
 _PREFIX = re.compile(r"^\s*(?:\d+:\s|\[[^\]]*\](?:<\w+>)?:)?\s*#?")
 _HEADER = re.compile(r"\bsize\s+count\s+type\b.*\bbusbw")
-_RANK = re.compile(r"Rank\s+(\d+)\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[.*?\])?\s*(.*)")
-_ROW = re.compile(r"\s*(\d+)\s+(\d+)\s+([a-z]\w*)\s+(.*)")
+_RANK = re.compile(r"Rank\s+(\d{1,6})\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[.*?\])?\s*(.*)")
+_ROW = re.compile(r"\s*(\d{1,18})\s+(\d{1,18})\s+([a-z]\w*)\s+(.*)")
 _SECONDS_NS = {"us": 1e3, "ms": 1e6}
 
 # By whether the rows have a reduction, a size that is cut among the ranks, and a root.
@@ -35,12 +34,14 @@ class Exchange(NamedTuple):
     hosts: int | None
     whole_bytes: int
     time_ns: float  # out of place
+    device: str
 
 
 @dataclass
 class _Test:
     name: str = ""
     hosts: dict[int, str] = field(default_factory=dict)  # by rank
+    device: str = ""
     figures: int = 0  # the columns from the first time on
     unit_ns: float = 1e3
     rows: list[tuple[int, float, float, float]] = field(default_factory=list)  # bytes, time, and both bandwidths
@@ -50,13 +51,12 @@ class _Test:
 
 
 def is_nccl_log(head: bytes) -> bool:
-    return bool(_HEADER.search(head.decode(text_encodings(head)[0], "replace")))
+    return bool(_HEADER.search(text_of(head)))
 
 
 def read_nccl_log(path: Path) -> list[Exchange]:
-    raw = b"".join(chunks_of(path))
     tests, failure = [_Test()], ""
-    for line in (_PREFIX.sub("", line) for line in raw.decode(text_encodings(raw)[0], "replace").splitlines()):
+    for line in (_PREFIX.sub("", line) for line in text_of(content_of(path)).splitlines()):
         started, rank = re.search(r"test starting: (\w+)", line), _RANK.search(line)
         if tests[-1].figures and (started or rank or "nThread" in line or _HEADER.search(line)):
             tests.append(_Test())
@@ -64,7 +64,7 @@ def read_nccl_log(path: Path) -> list[Exchange]:
         if started:
             test.name = started[1]
         elif rank:
-            test.hosts[int(rank[1])] = rank[2]
+            test.hosts[int(rank[1])], test.device = rank[2], rank[3].strip()
         elif _HEADER.search(line):
             test.figures = len(line.split()) - line.split().index("time" if " time" in line else "cputime")
         elif unit := re.search(r"\(elements\)\s+\((\w+)\)", line):
@@ -96,7 +96,7 @@ def _add_row(test: _Test, size: str, count: str, dtype: str, rest: str) -> None:
 def _operation(test: _Test, path: Path) -> str:
     """An old log does not name its collective. Its columns narrow that down, and beat the file's name."""
     if test.name:
-        return known if (known := operation_named(test.name)) != "unknown" else test.name
+        return known if (known := operation_named(test.name)) != "unknown" else test.name.removesuffix("_perf")
     possible = _POSSIBLE.get((test.sums, test.is_cut, test.has_root), ("reduce_scatter",))
     if (named := operation_named(path.name)) in possible:
         return named
@@ -115,4 +115,4 @@ def _exchanges(test: _Test, path: Path) -> list[Exchange]:
     if share < 1 and algorithm >= 20 and abs(share - (gpus - 1) / max(gpus, 1)) > 0.003:
         gpus = round(1 / (1 - share))
     hosts = len(set(test.hosts.values())) if len(test.hosts) == gpus else None
-    return [Exchange(operation, gpus, hosts, size, time_ns) for size, time_ns, _, _ in test.rows]
+    return [Exchange(operation, gpus, hosts, size, time_ns, test.device) for size, time_ns, _, _ in test.rows]

@@ -8,12 +8,12 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from stg.captures.calls import function_of
-from stg.captures.files import chunks_of, opened
+from stg.captures.files import chunks_of, content_of, head_of, text_of
 from stg.errors import InputError
-from stg.inputs.documents import text_encodings
 
 REPORT_MARK = b"NVR\0"
 _SCALES = {"": 1.0, "K": 1e3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
@@ -22,6 +22,7 @@ _HEADER = re.compile(r'"?ID"?([,;\t])')
 _NAMES = ("Kernel Name", "Function Name", "Demangled Name")
 _GRAPH_CAPTURE = re.compile(r"captur\w*\W+(\w+\W+){0,3}\w*graph|graph\W*captur|StreamBeginCapture", re.IGNORECASE)
 _LINES_BEFORE = 40
+_WHOLE_UNITS = ("ns", "nsecond", "byte")
 _DURATIONS = ("Duration", "gpu__time_duration.sum")
 
 
@@ -42,7 +43,7 @@ class Profile:
 
 
 def is_ncu(head: bytes) -> bool:
-    text = head.decode(text_encodings(head)[0], "replace")
+    text = text_of(head)
     return head.startswith(REPORT_MARK) or bool(re.search(r'(?m)^("?ID"?[,;\t]|==(PROF|ERROR)==)', text))
 
 
@@ -57,22 +58,23 @@ def read_ncu(path: Path) -> Profile:
             rows = [next(csv.reader([line], delimiter=mark[1])) for line in table if line.count('"') % 2 == 0]
         except csv.Error as cause:
             raise InputError(f"{path} is not CSV as Nsight Compute writes it: {cause}") from None
-        launches = _launches(list(_cells(rows)))
+        # Exports that were joined each have a header and units of their own.
+        starts = [n for n, row in enumerate(rows) if row[:1] == ["ID"]]
+        for first, end in pairwise([*starts, len(rows)]):
+            launches += _launches(list(_cells(rows[first:end])))
     # With --csv there are no lines of progress, but the launch that failed is the last, and has no figures.
     last = launches[-1] if launches and "nan" in map(launches[-1].facts.get, _DURATIONS) else None
     failure = _failure(lines, last)
     launches = [launch for launch in launches if launch.metrics and launch is not last]
     if not launches:
-        raise InputError(f"{path} holds no measured kernel" + f": {failure}" * bool(failure))
+        hint = failure or "it has no CSV table. Run ncu with `--csv --page raw`." * (not table)
+        raise InputError(f"{path} holds no measured kernel" + f": {hint}" * bool(hint))
     return Profile(launches, failure)
 
 
 def _text(path: Path) -> str:
-    with opened(path) as file:
-        is_report = file.read(4) == REPORT_MARK
-    if not is_report:
-        raw = b"".join(chunks_of(path))
-        return raw.decode(text_encodings(raw)[0], "replace")
+    if head_of(path, len(REPORT_MARK)) != REPORT_MARK:
+        return text_of(content_of(path))
     options = ["--csv", "--page", "raw", "--print-units", "base"]
     if not shutil.which("ncu"):
         command = shlex.join(["ncu", "--import", str(path).removesuffix(".gz"), *options])
@@ -104,11 +106,9 @@ def _cells(rows: Sequence[list[str]]) -> Iterator[tuple[object, str, str, str]]:
         for number, values in enumerate(values for values in rows[1:] if values[0].isdecimal()):
             yield from ((number, *cell) for cell in zip(header, units, values, strict=False))
     else:
-        export = 0  # several are written one after another
         for label, *values in rows:
-            export += label == "ID"
             name, _, unit = label.removesuffix("]").partition(" [")
-            yield from (((export, column), name, unit, value) for column, value in enumerate(values) if value)
+            yield from ((column, name, unit, value) for column, value in enumerate(values) if value)
 
 
 def _launches(cells: Sequence[tuple[object, str, str, str]]) -> list[Launch]:
@@ -118,6 +118,9 @@ def _launches(cells: Sequence[tuple[object, str, str, str]]) -> list[Launch]:
         re.fullmatch(r"-?[\d.]*\d,(\d{1,2}|\d{4,})|-?0,\d+|-?\d+(\.\d{3})+,\d+|-?\d+(\.\d{3}){2,}|\d{4,},\d+", one)
         for one in numbers
     )
+    # Nanoseconds and bytes are whole, so there a point can only stand between thousands.
+    sums = (value for _, name, unit, value in cells if unit in _WHOLE_UNITS and ".avg" not in name)
+    commas |= any(re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value) for value in sums)
     launches: dict[object, Launch] = {}
     for key, name, unit, value in cells:
         launch = launches.setdefault(key, Launch())

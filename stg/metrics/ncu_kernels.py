@@ -1,8 +1,8 @@
 """What Nsight Compute's metrics say of a kernel's work."""
 
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from stg.captures.op_costs import class_of
 from stg.metrics.ncu import Launch
@@ -12,6 +12,7 @@ _SCALAR = re.compile(r"sm(?:sp)?__sass_thread_inst_executed_op_([dfh])(add|mul|f
 _TENSOR = re.compile(r"sm__ops_path_tensor_(?:op_\w+?_)?src_([a-z]+\d+)\w*\.sum")
 _TENSOR_USE = re.compile(r"pipe_tensor\w*\.(sum|avg\.pct\w+)$")
 STRAY_TENSOR_SHARE = 1e-4  # a kernel of fp32 multiply-adds shows a few millionths
+_SCALAR_PRODUCT = re.compile("ffma|simt|[sd]gemm")
 _SCALAR_DTYPES = {"d": "fp64", "f": "fp32", "h": "fp16"}
 _SHARES = (
     ("sm__throughput.avg.pct_of_peak_sustained_elapsed", "Compute (SM) Throughput%"),
@@ -53,8 +54,9 @@ def flops_by_dtype(launch: Launch) -> Counter[str] | None:
     use = {name: value for name, value in metrics.items() if _TENSOR_USE.search(name)}
     shares = [value for name, value in use.items() if ".pct" in name]
     uses_tensor_cores = max(shares) > STRAY_TENSOR_SHARE if shares else any(use.values())
-    is_product = class_of("", launch.name) in ("gemm", "attention", "conv") and not use
-    if not any(tensor.values()) and (uses_tensor_cores or not scalar or (is_product and not any(scalar.values()))):
+    if not use and class_of("", launch.name) in ("gemm", "attention", "conv"):
+        uses_tensor_cores = not _SCALAR_PRODUCT.search(launch.name)
+    if not any(tensor.values()) and (uses_tensor_cores or not scalar):
         return None
     counts = Counter({dtype: round(value) for dtype, value in tensor.items()})
     for (width, operation), value in scalar.items():
@@ -62,22 +64,31 @@ def flops_by_dtype(launch: Launch) -> Counter[str] | None:
     return +counts
 
 
+def lacks_tensor_counters(launches: Sequence[Launch]) -> bool:
+    names = {name for launch in launches for name in launch.metrics}
+    return any(map(_SCALAR.fullmatch, names)) and not any("tensor" in name for name in names)
+
+
 def ncu_kernels(launches: Sequence[Launch]) -> list[KernelSums]:
-    found: dict[tuple[str, str], KernelSums] = {}
+    alike: dict[tuple[str, str], list[Launch]] = defaultdict(list)
     for launch in launches:
         grid, block = ("x".join(re.findall(r"\d+", launch.facts.get(key, ""))) for key in ("Grid Size", "Block Size"))
-        shape, flops = f"grid {grid}, block {block}" * bool(grid), flops_by_dtype(launch)
-        dtype = flops.most_common(1)[0][0] if flops else None
-        sums = found.setdefault((launch.name, shape), KernelSums(launch.name, class_of("", launch.name), shape, dtype))
-        shares = [share for names in _SHARES if (share := _first(launch.metrics, *names)) is not None]
-        earlier = sums.measured_shares if sums.calls else [0, 0]
-        sums.measured_shares = (
-            [a + b for a, b in zip(earlier, shares, strict=True)] if len(shares) == len(earlier) == 2 else []
-        )
-        sums.add(
-            1, flops=None if flops is None else flops.total(), moved_bytes=moved_bytes(launch), time_ns=time_ns(launch)
-        )
-    return list(found.values())
+        alike[launch.name, f"grid {grid}, block {block}" * bool(grid)].append(launch)
+    return [_summed(name, shape, own) for (name, shape), own in alike.items()]
+
+
+def _summed(name: str, shape: str, launches: Sequence[Launch]) -> KernelSums:
+    def total(values: Iterable[float | None]) -> float | None:
+        """A launch that lacks the figure counts as the average of the others."""
+        known = [value for value in values if value is not None]
+        return sum(known) / len(known) * len(launches) if known else None
+
+    flops = [own for launch in launches if (own := flops_by_dtype(launch)) is not None]
+    dtype = next((dtype for dtype, _ in sum(flops, Counter[str]()).most_common(1)), None)
+    shares = [total(_first(launch.metrics, *names) for launch in launches) for names in _SHARES]
+    figures = (total(own.total() for own in flops), total(map(moved_bytes, launches)), total(map(time_ns, launches)))
+    measured = [] if None in shares else [share or 0 for share in shares]
+    return KernelSums(name, class_of("", name), shape, dtype, len(launches), *figures, measured_shares=measured)
 
 
 def device_of(launches: Sequence[Launch]) -> str:

@@ -1,13 +1,14 @@
 """How `--model` finds a spec, and how one spec builds on another."""
 
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from stg.errors import unknown
-from stg.inputs.checked import convert
-from stg.inputs.documents import fault, read_document
+from stg.inputs.checked import convert, plain_key, to_document
+from stg.inputs.documents import Text, fault, read_document
 from stg.inputs.presets import find, preset_paths
 from stg.model.huggingface import download_config, is_hub_id, spec_from_config
 from stg.model.spec import BlockSpec, Spec
@@ -42,6 +43,8 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Spec:
         if base_path.resolve() in chain or len(chain) > 16:
             raise fault(spec.extends, f"{path.name} extends itself, or is more than 16 files deep")
         base = _load(base_path, chain)
+        spec = replace(spec, sizes=_spelt_as_in(base.sizes, spec.sizes))
+        _check_new_names(spec, base)
     blocks = dict(base.blocks)
     for name, block in spec.blocks.items():
         if block.like is not None and block.like not in blocks:
@@ -60,6 +63,34 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Spec:
         batch_per_gpu=spec.batch_per_gpu or base.batch_per_gpu,
         sharding=spec.sharding or base.sharding,
     )
+
+
+def _spelt_as_in(known: Iterable[str], sizes: dict[str, str]) -> dict[str, str]:
+    """`KV-Heads` changes `kv_heads`."""
+    spellings, spelt = {plain_key(name): name for name in known}, {}
+    for name, value in sizes.items():
+        own = name if name in known else Text(spellings.get(plain_key(name), name), getattr(name, "place", ""))
+        if own in spelt:
+            raise fault(name, f"the key {str(own)!r} is given twice")
+        spelt[own] = value
+    return spelt
+
+
+def _check_new_names(spec: Spec, base: Spec) -> None:
+    """One that nothing mentions is a misspelling, and would leave the base's value in force."""
+
+    def texts(value: object) -> Iterator[str]:
+        if isinstance(value, dict | list | tuple):
+            yield from (text for item in (value.values() if isinstance(value, dict) else value) for text in texts(item))
+        else:
+            yield str(value)
+
+    documents = [to_document(replace(one, name="", description="", extends=None)) for one in (spec, base)]
+    mentioned = {"context", *texts(documents), *re.findall(r"\w+", " ".join(texts(documents)))}
+    for section in ("sizes", "dims", "blocks"):
+        known = getattr(base, section)
+        for name in (name for name in getattr(spec, section) if known and name not in {*known, *mentioned}):
+            raise fault(name, f"nothing uses the {unknown(section[:-1], name, known)}")
 
 
 def _changed(original: BlockSpec, changes: BlockSpec) -> BlockSpec:

@@ -20,10 +20,10 @@ from stg.units import round_up
 FUSED_WIDTH, SHARDS, SHARD_WIDTH, TABLE_CUTS = "QKV_", "T_", "D_", "C_"
 
 
-def rearranged(model: Model, tp: int, dp: int) -> Model:
+def rearranged(model: Model, tp: int, dp: int, serves: bool) -> Model:
     heads = kv_heads_of(model)
     if heads and model.dims[heads[0]] < tp:
-        model = _with_shared_kv_heads(model, *heads, tp)
+        model = (_with_copied_kv_heads if serves else _with_shared_kv_heads)(model, *heads, tp)
     return _with_table_shards(model, dp) if model.bags else model
 
 
@@ -43,6 +43,12 @@ def _with_blocks(model: Model, change: Callable[[Block], Block], dims: Mapping[s
         backward={block: differentiate(block) for block in blocks.values()},
         layers=tuple(replace(layer, block=blocks[layer.block]) for layer in model.layers),
     )
+
+
+@lru_cache(maxsize=32)
+def _with_copied_kv_heads(model: Model, heads: str, group: str, tp: int) -> Model:
+    """With no gradient to sum, each rank can hold and compute a copy of its KV head, as serving engines do."""
+    return replace(model, dims={**model.dims, heads: tp, group: model.dims[heads] * model.dims[group] // tp})
 
 
 @lru_cache(maxsize=32)

@@ -2,17 +2,26 @@
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from stg.errors import InputError
 
 
 def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    with writing_whole(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+@contextmanager
+def writing_whole(path: Path) -> Iterator[BinaryIO]:
+    partial = path.absolute().with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        partial.write_bytes(text.encode(errors="backslashreplace"))
+        with partial.open("wb") as file:
+            yield file
         partial.replace(path)
     except OSError as cause:
         raise InputError(f"cannot write {path}: {cause.strerror}") from None

@@ -1,14 +1,11 @@
 """A Chakra bundle's ranks, with the times that ASTRA-sim's rules give them."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +13,7 @@ from stg.astra.inspection import inspect
 from stg.astra.node_checks import MEMORY_KINDS
 from stg.astra.rules import SlotRules
 from stg.astra.workload import NETWORK, SYSTEM, Workload, read_workload
-from stg.bundle.folder import GENERATOR
+from stg.bundle.outline import read_outline
 from stg.captures.attribution import COMMUNICATION
 from stg.captures.op_costs import class_of
 from stg.errors import InputError, TraceError, listing
@@ -37,20 +34,20 @@ _REPEATS = re.compile(r"\bmb\d+\.|(?<=\bdecode)\d+|(?<=\bprefill)\d+|(?<=\blayer
 def bundle_events(
     folder: Path, prefix: str | None, facts: Facts, topology: str | None, with_path: bool, progress: Progress | None
 ) -> Iterator[RankEvents]:
-    workload, manifest = read_workload(folder, prefix, {}, None, None, progress), _manifest(folder)
+    workload, manifest = read_workload(folder, prefix, {}, None, None, progress), read_outline(folder)
     if not {SYSTEM, NETWORK} <= set(workload.files) and len(workload.traces) > 1:
         workload = read_workload(folder, prefix, {}, None, load_topology(topology or "nvl72"))
     trace, run = _simulated(workload, facts)
-    passes = Passes(folder, facts) if "job" in manifest else None
-    if manifest.get("decode_steps", 0) > (kept := len(manifest.get("sampled_steps", ()))):
-        facts.warnings.append(f"the traces hold only {kept} of decode's {manifest['decode_steps']:,} steps")
-    if imported := manifest.get("import"):
-        facts.steps, facts.synthetic = imported.get("steps", 1), not imported.get("measured", True)
+    passes = Passes(folder, facts) if manifest.job else None
+    if manifest.decode_steps > (kept := len(manifest.sampled_steps)):
+        facts.warnings.append(f"the traces hold only {kept} of decode's {manifest.decode_steps:,} steps")
+    if imported := manifest.imported:
+        facts.steps, facts.synthetic = imported.steps, not imported.measured
         facts.origin += ", from a capture"
     facts.synthetic |= bool(passes)
     facts.placement = _placement(workload, passes)
-    idle, purposes = set(manifest.get("idle_ranks", ())), manifest.get("groups", {})
-    calls = _Calls(facts, trace, {int(number): _purpose(group["purposes"]) for number, group in purposes.items()})
+    idle, purposes = set(manifest.idle_ranks), manifest.groups
+    calls = _Calls(facts, trace, {number: _purpose(group.purposes) for number, group in purposes.items()})
     for cohort in trace.cohorts:
         calls.add_traffic(cohort)
         for rows in rows_by_key(run.class_of_rank[cohort.ranks, None]):
@@ -81,13 +78,6 @@ def _without_early_receives(timeline: Timeline) -> Timeline:
 def _purpose(purposes: list[str]) -> str:
     """The groups for a few scalars of each step coincide with others, once they are split by tier."""
     return ", ".join([one for one in purposes if one not in ("all ranks", "model parallel")] or purposes[-1:])
-
-
-def _manifest(folder: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, RecursionError):
-        manifest = json.loads((folder / "manifest.json").read_bytes())
-        return manifest if isinstance(manifest, dict) and manifest.get("generator") == GENERATOR else {}
-    return {}
 
 
 def _simulated(workload: Workload, facts: Facts) -> tuple[Trace, Run]:

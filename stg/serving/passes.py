@@ -94,6 +94,17 @@ def lower_pass(setup: Setup, shape: Shape) -> Blocks:
     return blocks
 
 
+def useful_flops(lowered: LoweredBlock) -> float:
+    """Of products and attention, without the rows that pad the tokens to a multiple of tp."""
+    setup, flops = cast(PassSetup, lowered.widths.setup), 0.0
+    for work in lowered.pieces["forward"].template.works:
+        if isinstance(work.meaning, Kernel) and work.op_class in ("gemm", "matmul", "attention", "scan"):
+            op = work.meaning.parts[0].op
+            is_padded = op.kind != "attention" and SEQUENCE in op.dims
+            flops += work.flops * (setup.rows / setup.dims[SEQUENCE] if is_padded else 1)
+    return flops
+
+
 def _over_the_cache(widths: Widths, block: Block, shape: Shape, node: Node) -> Node:
     """The kernels that look back along a sequence read what the block kept, and add to it."""
     launch = node.work.meaning if node.work else None

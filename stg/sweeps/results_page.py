@@ -46,9 +46,13 @@ def time_of(row: Row) -> float:
     return float(row.get("simulated_time_s") or row["step_time_s"])
 
 
+def is_usable(row: Row) -> bool:
+    return bool(row["fits"]) and row.get("within_limits") is not False
+
+
 def fastest_first(rows: Sequence[Row]) -> list[Row]:
     """Those that fit, those that do not, then those with no result."""
-    return sorted(rows, key=lambda row: (not row["fits"], time_of(row)) if row["status"] == "ok" else (2, 0))
+    return sorted(rows, key=lambda row: (not is_usable(row), time_of(row)) if row["status"] == "ok" else (2, 0))
 
 
 def pareto_front(rows: Sequence[Row]) -> list[Row]:
@@ -109,7 +113,7 @@ def place_of(keys: Sequence[str], row: Row) -> str:
 def results_page(title: str, description: str, keys: Sequence[str], rows: Sequence[Row]) -> Page:
     ranked, statuses = fastest_first(rows), Counter(row["status"] for row in rows)
     done = [row for row in ranked if row["status"] == "ok"]
-    fitting = [row for row in done if row["fits"]]
+    fitting = [row for row in done if is_usable(row)]
     highlights = [(f"{len(rows):,}", "points"), (f"{len(fitting):,}", "fit in memory")]
     highlights += [(f"{statuses[status]:,}", status) for status in ("invalid", "failed") if statuses[status]]
     if fitting:
@@ -165,7 +169,7 @@ def _memory_figure(keys: Sequence[str], done: Sequence[Row]) -> Figure:
     def gib(rows: Sequence[Row]) -> list[float]:
         return [row["peak_memory_bytes"] / 2**30 for row in rows]
 
-    front, shown = pareto_front([row for row in done if row["fits"]]), [*keys, "peak_memory_bytes"]
+    front, shown = pareto_front([row for row in done if is_usable(row)]), [*keys, "peak_memory_bytes"]
     style = {"mode": "lines+markers", "line": {"shape": "hv", "color": PALETTE[1]}, "marker": {"size": 9}}
     data = [*_dots(done, gib(done), shown), _trace(front, gib(front), shown, "Pareto front", **style)]
     axes = {"xaxis": _axis("Peak memory, GiB", gib(done)), "yaxis": _time_axis(done)}
@@ -187,7 +191,7 @@ def _key_figure(key: str, varied: Sequence[str], done: Sequence[Row]) -> Figure:
         for trace in _dots(done, xs(done), varied)
     ]
     for number, value in enumerate(sorted(others[by], key=_natural_order) if by else [None]):
-        best = {row[key]: row for row in reversed(done) if row["fits"] and (by is None or row[by] == value)}
+        best = {row[key]: row for row in reversed(done) if is_usable(row) and (by is None or row[by] == value)}
         line = [best[one] for one in values if one in best]
         name, colour = label(value) if by else "fastest", {"color": PALETTE[number]}
         data.append(_trace(line, xs(line), varied, name, mode="lines+markers", line=colour))

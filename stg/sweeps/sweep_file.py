@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from stg.errors import InputError, unknown
-from stg.inputs.checked import SchemaVersion, convert, parse_flag, plain_key
+from stg.inputs.checked import SchemaVersion, Seconds, convert, parse_flag, plain_key
 from stg.inputs.documents import Text, fault, read_document
 from stg.inputs.numbers import parse_number
 from stg.inputs.presets import with_changes
@@ -36,7 +36,7 @@ class Sweep(Struct, frozen=True, kw_only=True):
     action: Action = "estimate"
     search: bool = False
     keep_traces: bool | None = None
-    timeout: Annotated[float, Meta(gt=0, le=1e6, extra={"unit": "s"})] | None = None
+    timeout: Seconds | None = None
 
     def __post_init__(self) -> None:
         if self.keep_traces and self.action == "estimate":

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from stg.inputs.checked import SchemaVersion, Share
+from stg.inputs.checked import SchemaVersion, Seconds, Share
 from stg.model.recompute import Recompute
 from stg.parallel.schedules import ScheduleName
 from stg.units import JobDtype
@@ -21,9 +21,9 @@ INFERENCE_OPTIONS = (
 )
 
 Mode = Literal["train", "inference", "prefill", "decode"]
-Seconds = Annotated[float, Meta(gt=0, le=1e6, extra={"unit": "s"})]
 Degree = Annotated[int, Meta(ge=1, le=MAX_GPUS)]
 Amount = Annotated[int, Meta(ge=1, le=2**30)]
+Steps = Annotated[int, Meta(ge=1, le=100_000)]
 ContextMode = Literal["ring", "all-gather", "all-to-all"]
 Capacity = Annotated[float, Meta(gt=0, le=1024)]
 Skew = Annotated[float, Meta(ge=0, le=10)]
@@ -82,7 +82,7 @@ class Job(Struct, frozen=True, kw_only=True):
     memory_fraction: Annotated[Share, _help("Inference: of a GPU's memory, what the engine may use.")] = 0.9
     prefill_chunk: Annotated[Amount | None, _help("Inference: the most tokens in a pass. By default 8192.")] = None
     prefill_gpus: Annotated[Degree | None, _help("Inference: of --gpus, those that only prefill.")] = None
-    decode_steps: Annotated[Amount, _help("Inference: the most steps in the traces; more are sampled.")] = 32
+    decode_steps: Annotated[Steps, _help("Inference: the most steps in the traces; more are sampled.")] = 32
     max_ttft: Annotated[Seconds | None, _help("Inference: the limit on the time to the first token.")] = None
     max_itl: Annotated[Seconds | None, _help("Inference: the limit on the time between tokens.")] = None
     max_latency: Annotated[Seconds | None, _help("Inference: the limit on the time of a request.")] = None

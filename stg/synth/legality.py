@@ -236,7 +236,7 @@ def selected_steps(request: Request) -> frozenset[str]:
 
 
 def _check_selective(request: Request, strategy: Strategy) -> None:
-    steps = [op.step for op in rearranged(request.model, strategy.tp, strategy.dp).ops]
+    steps = [op.step for op in rearranged(request.model, strategy.tp, strategy.dp, serves=False).ops]
     if request.job.recompute == "selective":
         known = dict.fromkeys([*(kind.op_class for kind in KINDS.values()), *steps])
         selections = request.framework.selections

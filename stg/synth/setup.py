@@ -38,7 +38,7 @@ class Setup:
     @cached_property
     def model(self) -> Model:
         """With its weights as this strategy lays them out. The request's is the one to count parameters in."""
-        return rearranged(self.request.model, self.strategy.tp, self.strategy.dp)
+        return rearranged(self.request.model, self.strategy.tp, self.strategy.dp, self.request.job.mode != "train")
 
     @property
     def microbatches(self) -> int:

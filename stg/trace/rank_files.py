@@ -4,9 +4,7 @@ Most files of a bundle differ from an earlier one only in rank numbers and group
 recognised by comparing bytes, which is a hundred times faster than parsing it.
 """
 
-import gzip
 import re
-import zlib
 from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping
 from functools import cached_property
@@ -15,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from stg.errors import InputError, listing
-from stg.inputs.documents import is_gzipped
+from stg.inputs.unpacking import BROKEN_GZIP, TooLargeError, unpacked
 from stg.trace.chakra_reader import OWN_RANK, RankFile, UnreadableError, read_chakra
 from stg.trace.chakra_schema import varint
 from stg.trace.findings import Finding, error, node_text
@@ -48,20 +46,14 @@ def find_rank_files(folder: Path, prefix: str | None) -> tuple[str, dict[int, Pa
 
 
 def read_content(path: Path) -> bytes:
-    chunks: list[bytes] = []
-    size = 0
     try:
-        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
-            while chunk := file.read1(1 << 24):
-                chunks.append(chunk)
-                size += len(chunk)
-                if size > MAX_TRACE_BYTES:
-                    raise UnreadableError(size, f"a rank's trace may hold {MAX_TRACE_BYTES >> 30} GiB at most")
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise UnreadableError(size, "the gzip stream is cut off or damaged there, counted unpacked") from None
+        return unpacked(path, MAX_TRACE_BYTES)
+    except TooLargeError:
+        raise UnreadableError(MAX_TRACE_BYTES, f"a rank's trace may hold {MAX_TRACE_BYTES >> 30} GiB at most") from None
+    except BROKEN_GZIP:
+        raise UnreadableError(path.stat().st_size, "the gzip stream is cut off there, or damaged before") from None
     except OSError as cause:
-        raise UnreadableError(size, str(cause.strerror)) from None
-    return b"".join(chunks)
+        raise UnreadableError(0, str(cause.strerror)) from None
 
 
 def read_cohorts(paths: Mapping[int, Path], progress: Progress | None = None) -> tuple[list[Cohort], list[Finding]]:

@@ -6,12 +6,15 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from stg.errors import InputError
 from stg.version import code_digest
 from stg.workers.process import Failure, Task, WorkerProcess
 
+Workers = Annotated[int, Meta(ge=1, le=4096)]
 CONNECT_TIMEOUT_S = 15
 Results = Generator[tuple[int, Any], None, None]
 
@@ -53,8 +56,6 @@ def running(
     """Each task's number with its result or its `Failure`, as they end. Leaving the block stops the rest."""
     if workers is not None and scheduler is not None:
         raise InputError("--workers counts local processes, so leave it out with --scheduler")
-    if workers is not None and not 1 <= workers <= 4096:
-        raise InputError(f"--workers must be from 1 to 4,096, not {workers}")
     results = _on_dask(tasks, timeout_s, scheduler) if scheduler and tasks else _here(tasks, timeout_s, workers)
     with closing(results):
         yield results

@@ -1,0 +1,26 @@
+"""The JSON Schemas of the files that users write."""
+
+from stg.hardware.topology import Topology
+from stg.inputs.json_schema import SCALAR, Schema, schema_of
+from stg.model.spec import Spec
+from stg.sweeps.sweep_file import Sweep
+from stg.synth.framework import Framework
+from stg.synth.job import Job
+
+
+def schemas() -> dict[str, Schema]:
+    # Flags may give what a job's file lacks.
+    job: Schema = schema_of(Job) | {"required": []}
+    job["properties"]["stage_layers"]["anyOf"].append({"type": "array", "items": SCALAR})
+    spec, framework, sweep = schema_of(Spec), schema_of(Framework), schema_of(Sweep)
+    spec["properties"]["job"] = framework["properties"]["job"] = job
+    # Any other key of a point is a size of the model, `topology.KEY` or `framework.KEY`.
+    options = {key: own for key, own in job["properties"].items() if key not in ("topology", "framework")}
+    point = {"type": "object", "properties": options}
+    listed = {key: {"anyOf": [own, {"type": "array", "items": own}]} for key, own in options.items()}
+    grid = {"type": "object", "properties": listed}
+    lists = {"extra": {"type": "array", "items": point}, "exclude": {"type": "array", "items": grid}}
+    sweep["properties"] |= {"base": point, "grid": grid} | lists
+    kinds = {"spec": spec, "topology": schema_of(Topology), "framework": framework, "job": job, "sweep": sweep}
+    draft = "http://json-schema.org/draft-07/schema#"
+    return {kind: {"$schema": draft, "title": f"stg {kind}"} | own for kind, own in kinds.items()}

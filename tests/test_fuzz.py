@@ -1,0 +1,42 @@
+"""Damaged files give a result or an InputError. `fuzzing.py` finds the crashes, and this keeps them mended."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+from capture_files import Kineto, nsys_export
+from fuzzing import KINDS, run_case
+from support import tiny
+
+import stg
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "sweep"])
+def test_a_few_seeds_of_each_kind(kind):
+    outcomes = [run_case(kind, seed) for seed in range(6 if kind == "nccl" else 12)]
+    assert set(outcomes) <= {"read", "refused"}
+
+
+def test_half_a_surrogate_pair_in_a_name(tmp_path):
+    (tmp_path / "spec.yaml").write_text('extends: gpt2\nname: "a\\ud800"')
+    assert stg.generate(model=tmp_path / "spec.yaml", gpus=2, tp=1, dry_run=True).job["model"] == "a\\ud800"
+    trace = Kineto()
+    trace.kernel("k\ud800", 0, 10)
+    assert stg.report(trace.save(tmp_path / "in.json")).top_kernels[0]["name"] == "k?"
+
+
+@pytest.mark.parametrize("groups", [{"1": "text"}, {"1": {}}, {"1": {"purposes": [{}]}}, {"a": {"purposes": []}}])
+def test_a_manifest_with_damaged_groups(generate, groups):
+    path = generate(**tiny(gpus=2, tp=2)) / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"groups": groups}))
+    with pytest.raises(stg.InputError, match=r"manifest\.json is damaged.*groups"):
+        stg.report(path.parent)
+
+
+@pytest.mark.parametrize(("table", "value"), [("KERNEL", 2**63 - 1), ("KERNEL", -(2**63)), ("RUNTIME", "a")])
+def test_an_nsight_time_that_is_none(tmp_path, table, value):
+    with closing(sqlite3.connect(nsys_export(tmp_path / "in"))) as database, database:
+        database.execute(f"UPDATE CUPTI_ACTIVITY_KIND_{table} SET start = ?", [value])
+    with pytest.raises(stg.InputError, match=f"{table}.start holds"):
+        stg.report(tmp_path / "in")
