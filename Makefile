@@ -9,7 +9,7 @@ demo: $(VENV)/.stg
 	$(BIN)/stg generate --model llama3-70b --gpus 72
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test-torch: $(VENV)/.torch
 	$(BIN)/python -m pytest -m torch
@@ -23,14 +23,14 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy --strict stg
 	$(BIN)/lint-imports
 
-# Installs a built wheel in a clean environment, and runs it from outside the checkout.
+# Installs a built wheel in a clean environment, and runs the walkthroughs outside the checkout.
 test-wheel: $(VENV)/.stg
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	$(PIP) wheel --no-deps --wheel-dir "$$work" .; \
 	$(PYTHON) -m venv "$$work/venv"; \
 	"$$work/venv/bin/pip" --disable-pip-version-check --quiet install "$$work"/stg-*.whl; \
-	cd "$$work"; venv/bin/stg list; venv/bin/stg generate --model gpt2 --gpus 8 -o bundle; \
-	test -x bundle/run.sh; test -s bundle/workload.7.et
+	cd "$$work"; PATH="$$work/venv/bin:$$PATH"; stg examples; stg estimate --config examples/job.yaml; \
+	venv/bin/python "$(CURDIR)/tests/walkthroughs.py" >/dev/null; test -x racks/run.sh
 
 $(VENV)/.stg: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

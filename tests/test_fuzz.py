@@ -26,6 +26,12 @@ def test_half_a_surrogate_pair_in_a_name(tmp_path):
     assert stg.report(trace.save(tmp_path / "in.json")).top_kernels[0]["name"] == "k?"
 
 
+def test_a_number_that_json_does_not_have(tmp_path):
+    trace = Kineto()
+    trace.kernel("k", 0, 10, occupancy=float("nan"), warps=float("inf"))
+    assert stg.report(trace.save(tmp_path / "in.json")).duration_us == 10
+
+
 @pytest.mark.parametrize("groups", [{"1": "text"}, {"1": {}}, {"1": {"purposes": [{}]}}, {"a": {"purposes": []}}])
 def test_a_manifest_with_damaged_groups(generate, groups):
     path = generate(**tiny(gpus=2, tp=2)) / "manifest.json"

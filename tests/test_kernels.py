@@ -94,6 +94,11 @@ def test_joined_exports_keep_their_units_and_a_launch_with_no_time_erases_none(t
     assert (row["calls"], row["time_us"]) == (4, pytest.approx(175.808))
 
 
+def test_an_export_that_went_through_pandas(tmp_path):
+    (tmp_path / "log.csv").write_text(", kernel name, id, GPU__time_duration.sum\n0,,,ms\n1, k, 0.0, 2.5\n")
+    assert named(stg.kernels(tmp_path / "log.csv"), "k")["time_us"] == 2500
+
+
 def test_scalar_counters_alone_say_nothing_of_a_tensor_core_product(tmp_path):
     rows = list(csv.reader(gzip.decompress((H100 / "known-raw.csv.gz").read_bytes()).decode().splitlines()))
     kept = [n for n, name in enumerate(rows[0]) if "tensor" not in name]

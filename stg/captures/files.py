@@ -122,7 +122,7 @@ def read_json(path: Path, shape: type[T]) -> T:
             return msgspec.json.decode(content, type=shape, strict=False)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return msgspec.json.decode(
-                json.dumps(_lenient(content, path), ensure_ascii=False).encode(errors="replace"),
+                _plain_json(_lenient(content, path)),
                 type=shape,
                 strict=False,
             )
@@ -130,6 +130,13 @@ def read_json(path: Path, shape: type[T]) -> T:
         raise InputError(f"{path} is not laid out as PyTorch writes it: {cause}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a capture") from None
+
+
+def _plain_json(document: object) -> bytes:
+    try:
+        return msgspec.json.encode(document)
+    except UnicodeEncodeError:  # half of a surrogate pair
+        return json.dumps(document, ensure_ascii=False).encode(errors="replace").replace(b"Infinity", b"null")
 
 
 def _lenient(content: bytes, path: Path) -> object:
@@ -143,7 +150,7 @@ def _lenient(content: bytes, path: Path) -> object:
     text = text_of(content)
     text = re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"|,(?=\s*[\]}])|-?\b(?:inf|nan)\b', mended, text)
     try:
-        return json.loads(text, strict=False)
+        return json.loads(text, strict=False, parse_constant=lambda _: None)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno:,}, column {error.colno:,}"
         if error.msg.startswith("Unterminated") or len(text[error.pos :].strip()) < 32:

@@ -18,8 +18,10 @@ from stg.errors import InputError
 REPORT_MARK = b"NVR\0"
 _SCALES = {"": 1.0, "K": 1e3, "k": 1e3, "M": 1e6, "G": 1e9, "T": 1e12}
 _TIMES = {"n": 1e-9, "u": 1e-6, "\u00b5": 1e-6, "m": 1e-3, "": 1.0}
-_HEADER = re.compile(r'"?ID"?([,;\t])')
+# It opens with the column ID, unless a spreadsheet or pandas has moved that.
+_HEADER = re.compile(r'(?im)^ *"? *ID *"? *([,;\t])|^(?=.*kernel name).*([,;\t]) *"? *ID *"? *(?:[,;\t]|\r?$)')
 _NAMES = ("Kernel Name", "Function Name", "Demangled Name")
+_COLUMNS = ("ID", "Process ID", *_NAMES, "Grid Size", "Block Size", "Metric Name", "Metric Unit", "Metric Value")
 _GRAPH_CAPTURE = re.compile(r"captur\w*\W+(\w+\W+){0,3}\w*graph|graph\W*captur|StreamBeginCapture", re.IGNORECASE)
 _LINES_BEFORE = 40
 _WHOLE_UNITS = ("ns", "nsecond", "byte")
@@ -44,7 +46,7 @@ class Profile:
 
 def is_ncu(head: bytes) -> bool:
     text = text_of(head)
-    return head.startswith(REPORT_MARK) or bool(re.search(r'(?m)^("?ID"?[,;\t]|==(PROF|ERROR)==)', text))
+    return head.startswith(REPORT_MARK) or bool(re.search("(?m)^==(PROF|ERROR)==", text) or _HEADER.search(text))
 
 
 def read_ncu(path: Path) -> Profile:
@@ -55,11 +57,12 @@ def read_ncu(path: Path) -> Profile:
     if mark := _HEADER.match(table[0] if table else ""):
         try:
             # A line at a time, so that one which was cut off inside its quotes does not swallow the rest.
-            rows = [next(csv.reader([line], delimiter=mark[1])) for line in table if line.count('"') % 2 == 0]
+            whole = (line for line in table if line.count('"') % 2 == 0)
+            rows = [next(csv.reader([line], delimiter=mark[1] or mark[2], skipinitialspace=True)) for line in whole]
         except csv.Error as cause:
             raise InputError(f"{path} is not CSV as Nsight Compute writes it: {cause}") from None
         # Exports that were joined each have a header and units of their own.
-        starts = [n for n, row in enumerate(rows) if row[:1] == ["ID"]]
+        starts = [n for n, row in enumerate(rows) if "id" in (cell.strip().lower() for cell in row)]
         for first, end in pairwise([*starts, len(rows)]):
             launches += _launches(list(_cells(rows[first:end])))
     # With --csv there are no lines of progress, but the launch that failed is the last, and has no figures.
@@ -67,8 +70,10 @@ def read_ncu(path: Path) -> Profile:
     failure = _failure(lines, last)
     launches = [launch for launch in launches if launch.metrics and launch is not last]
     if not launches:
-        hint = failure or "it has no CSV table. Run ncu with `--csv --page raw`." * (not table)
-        raise InputError(f"{path} holds no measured kernel" + f": {hint}" * bool(hint))
+        hint = failure or (
+            "no row has a name and a figure" if table else "it has no CSV table; run ncu with `--csv --page raw`"
+        )
+        raise InputError(f"{path} holds no measured kernel: {hint}")
     return Profile(launches, failure)
 
 
@@ -92,18 +97,21 @@ def _text(path: Path) -> str:
 
 def _cells(rows: Sequence[list[str]]) -> Iterator[tuple[object, str, str, str]]:
     """Each launch's key, with a name, a unit and a value."""
-    header = rows[0] if rows else []
+    spellings = {name.lower(): name for name in _COLUMNS}
+    header = [spellings.get(name := cell.strip().lower(), name if "__" in name else cell.strip()) for cell in rows[0]]
+    ids = ["".join(row[header.index("ID") :][:1]).strip() for row in rows]
+    measured = [row for row, own in zip(rows, ids, strict=True) if re.fullmatch(r"\d+(\.0+)?", own)]
     if "Metric Name" in header:
-        for row in (dict(zip(header, row, strict=False)) for row in rows[1:] if row[0].isdecimal()):
-            key = (row["ID"], row.get("Process ID"))
+        for row in (dict(zip(header, row, strict=False)) for row in measured):
+            key = (row.get("ID"), row.get("Process ID"))
             yield from (
                 (key, name, "", row[name]) for name in (*_NAMES, "ID", "Grid Size", "Block Size") if name in row
             )
             if row.get("Metric Name") and "Metric Value" in row:
                 yield key, row["Metric Name"], row.get("Metric Unit", ""), row["Metric Value"]
     elif "Kernel Name" in header:
-        units = next((row for row in rows[1:2] if not row[0]), [""] * len(header))
-        for number, values in enumerate(values for values in rows[1:] if values[0].isdecimal()):
+        units = rows[1] if ids[1:2] == [""] else [""] * len(header)
+        for number, values in enumerate(measured):
             yield from ((number, *cell) for cell in zip(header, units, values, strict=False))
     else:
         for label, *values in rows:

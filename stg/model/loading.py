@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from stg.errors import unknown
@@ -11,7 +12,7 @@ from stg.inputs.checked import convert, plain_key, to_document
 from stg.inputs.documents import Text, fault, read_document
 from stg.inputs.presets import find, preset_paths
 from stg.model.huggingface import download_config, is_hub_id, spec_from_config
-from stg.model.spec import BlockSpec, Spec
+from stg.model.spec import BlockSpec, Spec, StackEntry
 
 
 def model_presets() -> dict[str, Path]:
@@ -78,19 +79,34 @@ def _spelt_as_in(known: Iterable[str], sizes: dict[str, str]) -> dict[str, str]:
 
 def _check_new_names(spec: Spec, base: Spec) -> None:
     """One that nothing mentions is a misspelling, and would leave the base's value in force."""
-
-    def texts(value: object) -> Iterator[str]:
-        if isinstance(value, dict | list | tuple):
-            yield from (text for item in (value.values() if isinstance(value, dict) else value) for text in texts(item))
-        else:
-            yield str(value)
-
-    documents = [to_document(replace(one, name="", description="", extends=None)) for one in (spec, base)]
-    mentioned = {"context", *texts(documents), *re.findall(r"\w+", " ".join(texts(documents)))}
-    for section in ("sizes", "dims", "blocks"):
-        known = getattr(base, section)
-        for name in (name for name in getattr(spec, section) if known and name not in {*known, *mentioned}):
+    both = (spec, base)
+    blocks = [block for one in both for block in one.blocks.values()]
+    entries = [entry if isinstance(entry, StackEntry) else StackEntry(entry, "") for one in both for entry in one.stack]
+    conditions = re.findall(r" if (.*?)(?: else |$)", "\n".join(_texts([blocks, spec.ties, base.ties])), re.MULTILINE)
+    mentions = {
+        "sizes": [
+            "context",
+            conditions,
+            spec.huggingface,
+            [entry.repeat for entry in entries],
+            [(one.sizes, one.dims) for one in both],
+        ],
+        "dims": [blocks, spec.sharding],
+        "blocks": [[entry.block for entry in entries], [block.like for block in blocks], spec.huggingface],
+    }
+    for section, sources in mentions.items():
+        known, texts = getattr(base, section), list(_texts(sources))
+        used = {*known, *texts, *re.findall(r"\w+", " ".join(texts))}
+        for name in (name for name in getattr(spec, section) if known and name not in used):
             raise fault(name, f"nothing uses the {unknown(section[:-1], name, known)}")
+
+
+def _texts(value: object) -> Iterator[str]:
+    value = to_document(value) if isinstance(value, Struct) else value
+    if isinstance(value, dict | list | tuple):
+        yield from (text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item))
+    else:
+        yield str(value)
 
 
 def _changed(original: BlockSpec, changes: BlockSpec) -> BlockSpec:
