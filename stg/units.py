@@ -54,6 +54,14 @@ def time_text(duration_ns: float, beside_ns: float | None = None) -> str:
     return f"{duration_ns / unit_ns:,.{decimals}f} {unit}"
 
 
+def microseconds_text(duration_us: float) -> str:
+    return time_text(duration_us * 1e3)
+
+
+def shortened(name: str, length: int) -> str:
+    return name if len(name) <= length else f"{name[: length - 3]}..."
+
+
 def flops_text(flops: float) -> str:
     return _scaled(flops, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
 

@@ -5,7 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from capture_files import Kineto, nsys_export
+from capture_files import Kineto, host_trace, nsys_export
 from fuzzing import KINDS, run_case
 from support import tiny
 
@@ -26,6 +26,16 @@ def test_half_a_surrogate_pair_in_a_name(tmp_path):
     assert stg.report(trace.save(tmp_path / "in.json")).top_kernels[0]["name"] == "k?"
 
 
+def test_bytes_that_are_no_utf8_where_they_are_read_late(tmp_path):
+    path = host_trace(tmp_path / "in.json", "1.1.1", [("aten::mm", None, [[8, 4], [4, 2], [8, 2]])])
+    path.write_bytes(path.read_bytes().replace(b"cuda:0", b"cuda:\xff"))
+    assert stg.report(path).kernel_count == 1
+    path = nsys_export(tmp_path / "in.sqlite")
+    path.write_bytes(path.read_bytes().replace(b"CUDA_EVENT", b"CUDA_E\xffENT", 1))
+    with pytest.raises(stg.InputError, match="damaged"):
+        stg.report(path)
+
+
 def test_a_number_that_json_does_not_have(tmp_path):
     trace = Kineto()
     trace.kernel("k", 0, 10, occupancy=float("nan"), warps=float("inf"))
@@ -40,7 +50,9 @@ def test_a_manifest_with_damaged_groups(generate, groups):
         stg.report(path.parent)
 
 
-@pytest.mark.parametrize(("table", "value"), [("KERNEL", 2**63 - 1), ("KERNEL", -(2**63)), ("RUNTIME", "a")])
+@pytest.mark.parametrize(
+    ("table", "value"), [("KERNEL", 2**63 - 1), ("KERNEL", -(2**63)), ("RUNTIME", "a"), ("RUNTIME", None)]
+)
 def test_an_nsight_time_that_is_none(tmp_path, table, value):
     with closing(sqlite3.connect(nsys_export(tmp_path / "in"))) as database, database:
         database.execute(f"UPDATE CUPTI_ACTIVITY_KIND_{table} SET start = ?", [value])

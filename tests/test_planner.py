@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 from every_plan import every_estimate, gaps_to_the_best
-from support import run_stg
+from support import run_stg, tiny
 
 import stg
 
@@ -127,3 +127,9 @@ def test_a_stated_plan_that_does_not_fit_gets_a_warning_and_its_traces(tmp_path)
     bundle = stg.generate(model="llama3-70b", gpus=2, tp=2, output=tmp_path / "bundle")
     assert not bundle.estimate.fits and "185 GiB" in bundle.warnings[0]
     assert (bundle.output / "workload.1.et").exists()
+
+
+def test_a_plan_that_leaves_domains_part_empty_says_so():
+    job = tiny(gpus=24, topology="dgx-h100", set={"layers": 6}, global_batch=48)
+    assert "give --gpus-per-domain 8" in stg.plan(**job, tp=2, pp=2, cp=1, top=1).warnings[0]
+    assert not stg.plan(**job, gpus_per_domain=8, top=1).warnings

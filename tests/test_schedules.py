@@ -4,7 +4,12 @@ import itertools
 
 import pytest
 
-from stg.parallel.schedules import rank_of_stage, schedule, turns
+from stg.parallel.schedules import rank_of_stage, turns
+
+
+def schedule(*plan):
+    return [one for turn in turns(*plan) for one in turn]
+
 
 # Of one stage; zero-bubble schedules are published for F = B = W.
 COST = {"forward": 1, "backward": 2, "inputs": 1, "weights": 1}

@@ -1,7 +1,7 @@
 """`stg.estimate`."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -82,9 +82,14 @@ def summarise(choice: Choice) -> Estimate:
         device_memory_bytes=request.topology.device.memory_bytes,
         plan_reason=_reason(choice),
         placement=_placement_text(prediction.setup),
-        warnings=(*warnings, *_idle_changes(prediction.setup)),
+        warnings=(*warnings, *_spare_domains(choice), *_idle_changes(prediction.setup)),
         **figures,
     )
+
+
+def waiting_shares(time_s: Mapping[str, float], step_s: float) -> dict[str, Any]:
+    exposed_s = time_s["tensor_parallel"] + time_s.get("data_parallel", 0)
+    return {"bubble": time_s["pipeline"] / step_s, "exposed_comm": exposed_s / step_s}
 
 
 def _training_figures(prediction: Prediction) -> dict[str, Any]:
@@ -126,6 +131,16 @@ def _warnings(prediction: Prediction) -> Iterator[str]:
         yield "this job has too many distinct ranks to simulate, so each is timed as loaded as the busiest"
     if not setup.model.inner_blocks and (job.recompute != "none" or job.dtype != setup.dtype):
         yield "--recompute and a narrow --dtype skip a model's first and last blocks, and this one has no others"
+
+
+def _spare_domains(choice: Choice) -> Iterator[str]:
+    setup = choice.prediction.setup
+    job, used, capacity = setup.request.job, setup.placement.gpus_per_domain, setup.placement.domain_capacity
+    if choice.considered and capacity and not job.gpus_per_domain and job.gpus % capacity == 0 and used < capacity:
+        yield (
+            f"the chosen plan spreads over {job.gpus // used:,} domains, using {used} GPUs of each. "
+            f"To keep to {job.gpus // capacity:,} full ones, give --gpus-per-domain {capacity}."
+        )
 
 
 def _tight_fit(choice: Choice, prediction: Prediction) -> Iterator[str]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from stg.api import PathName
-from stg.api.estimating import Estimate, summarise
-from stg.inputs.checked import convert, plain_key
+from stg.api.estimating import Estimate, summarise, waiting_shares
+from stg.inputs.checked import checked_option, plain_key
 from stg.search.choice import ranked
 from stg.search.space import SEARCHED
 from stg.synth.request import read_request
@@ -31,26 +31,18 @@ class Ranking:
     warnings: tuple[str, ...]
 
 
-class _Options(Struct):
-    top: Annotated[int, Meta(ge=1, le=1000)]
+Top = Annotated[int, Meta(ge=1, le=1000)]
 
 
 def plan(config: PathName | None = None, *, top: int | str = 5, **options: object) -> Ranking:
     """Rank the plans that fit. Every option that the job gives is kept, and the rest are searched."""
     request = read_request(options, None if config is None else Path(config))
-    choices = ranked(request, convert({"top": top}, _Options).top)
+    choices = ranked(request, checked_option("top", top, Top))
     given = {"config": config} | {plain_key(key): value for key, value in options.items()}
     plans = []
     for estimate in map(summarise, choices):
-        time_s, step_s = estimate.time_s, estimate.step_time_s
-        plans.append(
-            Plan(
-                **vars(estimate),
-                bubble=time_s["pipeline"] / step_s,
-                exposed_comm=(time_s["tensor_parallel"] + time_s.get("data_parallel", 0)) / step_s,
-                command=shlex.join(["stg", "generate", *_flags(given | _chosen(estimate.job, request.stated))]),
-            )
-        )
+        command = shlex.join(["stg", "generate", *_flags(given | _chosen(estimate.job, request.stated))])
+        plans.append(Plan(**vars(estimate), **waiting_shares(estimate.time_s, estimate.step_time_s), command=command))
     warnings = list(plans[0].warnings)
     if request.job.stragglers or request.job.jitter or request.job.routing_skew:
         warnings.append("plans are ranked as if routing were even and all ranks ran at full speed")

@@ -13,11 +13,13 @@ from stg.inputs.checked import convert
 from stg.pages.files import write_whole
 from stg.pages.page import Page, render
 from stg.reports import views
+from stg.reports.collectives import Collectives as Collectives
+from stg.reports.collectives import collectives_of
+from stg.reports.comparison import Comparison as Comparison
+from stg.reports.comparison import Metric, comparison_of
 from stg.reports.events import Facts
-from stg.reports.results import Collectives as Collectives
-from stg.reports.results import Comparison as Comparison
-from stg.reports.results import Metric, collectives_of, comparison_of, report_of
 from stg.reports.results import Report as Report
+from stg.reports.results import report_of
 from stg.reports.sources import events_of
 from stg.reports.summary import Summary, summarise
 from stg.trace.trace import Progress

@@ -12,17 +12,17 @@ from stg.units import counted, memory_text
 def serving_figures(service: Service) -> dict[str, Any]:
     """The fields of an `Estimate` that differ from training's."""
     deployment, job, (parts_ns, kernel_ns) = service.deployment, service.request.job, service.parts_ns
-    blocks = service.cache_blocks
-    token_bytes = sum(kept.token_bytes for stage in service.memories for kept in stage.kept)
+    blocks = service.memory.cache_blocks
+    token_bytes = sum(kept.token_bytes for stage in service.memory.stages for kept in stage.kept)
     return {
         "step_time_s": service.latency_ns / 1e9,
         "tokens_per_s_per_gpu": service.tokens_per_s / job.gpus,
         "mfu": service.mfu,
-        "peak_memory_bytes": sum(service.memory_bytes.values()),
+        "peak_memory_bytes": sum(service.memory.parts_bytes.values()),
         "fits": service.fits,
         "microbatches": min(service.setup.strategy.pp, deployment.batch),
         "time_s": {part: ns / 1e9 for part, ns in parts_ns.items()},
-        "memory_bytes": service.memory_bytes,
+        "memory_bytes": service.memory.parts_bytes,
         "compute_s": {part: ns / 1e9 for part, ns in kernel_ns.items()},
         "range_basis": "too few published runs check inference; see docs/inference.md",
         "ttft_s": service.prefill_ns / 1e9 if job.mode != "decode" else None,
@@ -31,17 +31,17 @@ def serving_figures(service: Service) -> dict[str, Any]:
         "kv_cache_tokens": None if blocks is None else blocks * BLOCK_TOKENS,
         "kv_cache_blocks": blocks,
         "kv_bytes_per_token": token_bytes * service.setup.strategy.tp,
-        "max_concurrency": service.capacity,
+        "max_concurrency": service.memory.capacity,
         "within_limits": not service.missed_limits(),
     }
 
 
 def serving_warnings(service: Service) -> Iterator[str]:
-    request, deployment = service.request, service.deployment
+    request, deployment, memory = service.request, service.deployment, service.memory
     if not service.fits:
         yield (
-            f"this plan needs {memory_text(sum(service.memory_bytes.values()))} a GPU, but the fraction allows "
-            f"{memory_text(service.budget_bytes)}, so the cache holds {counted(int(service.capacity), 'request')}"
+            f"this plan needs {memory_text(sum(memory.parts_bytes.values()))} a GPU, but the fraction allows "
+            f"{memory_text(memory.budget_bytes)}, so the cache holds {counted(int(memory.capacity), 'request')}"
         )
     yield from (f"this plan misses {missed}" for missed in service.missed_limits())
     unused = {"decode": "max_ttft", "prefill": "max_itl"}.get(request.job.mode)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stg.api import PathName
+from stg.api.estimating import waiting_shares
 from stg.api.sweep_point import PointTask
 from stg.astra.runner import find_binary
 from stg.errors import InputError
@@ -146,9 +147,8 @@ def _row(points: Points, point: Point, key: str, outcome: Outcome) -> dict[str, 
     row |= {"status": outcome["status"], "reason": " ".join(outcome["reason"].split())}
     row |= {name: estimate.get(name) for name in _FIGURES} | dict.fromkeys(_SHARES)
     if ok:
-        time_s, step_s = estimate["time_s"], estimate["step_time_s"]
-        shares = (time_s["pipeline"] / step_s, (time_s["tensor_parallel"] + time_s.get("data_parallel", 0)) / step_s)
-        row |= zip(_SHARES, (*shares, *(estimate["step_time_range_s"] or (None, None))), strict=True)
+        row |= waiting_shares(estimate["time_s"], estimate["step_time_s"])
+        row["step_time_low_s"], row["step_time_high_s"] = estimate["step_time_range_s"] or (None, None)
     row |= {name: estimate.get(name) for name in _OF_INFERENCE if points.serves}
     row |= {name: job.get(name) for name in ("batch", "etp") if points.serves and name not in row}
     of_bundles = _OF_BUNDLES.get(points.sweep.action, ("simulated_time_s", *_OF_BUNDLES["generate"]))

@@ -6,7 +6,9 @@ import numpy as np
 
 from stg.astra.node_checks import check_nodes, check_partners
 from stg.astra.rules import COMMUNICATION_SLOT, AstraRules, as_astra_runs_it
-from stg.astra.setting_checks import check_settings, collective_uses, unmodelled_settings
+from stg.astra.setting_checks import check_settings
+from stg.astra.unmodelled import unmodelled_settings
+from stg.astra.uses import collective_uses
 from stg.astra.workload import Workload
 from stg.errors import listing
 from stg.sim.deadlock import explain_deadlock

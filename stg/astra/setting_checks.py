@@ -1,17 +1,16 @@
-"""Settings that crash ASTRA-sim on this trace, that give a wrong time without a word, or that stg cannot model."""
+"""Settings that crash ASTRA-sim on this trace, or that give a wrong time without a word."""
 
 import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from stg.astra.backends import BACKENDS
 from stg.astra.config import ALGORITHM_KEYS, CHOICES, FLAG_KEYS, NUMBER_KEYS, Network, Settings, System
-from stg.astra.node_checks import MEMORY_KINDS
 from stg.astra.settings import DOUBLED_REMARK
+from stg.astra.uses import Use
 from stg.astra.workload import GROUPS, NETWORK, Workload
 from stg.collectives import Collective
 from stg.inputs.documents import read_text
@@ -21,35 +20,7 @@ from stg.trace.template import Kind
 from stg.trace.trace import Trace
 
 # ASTRA-sim's own examples still carry boost-mode, which it no longer reads.
-_KNOWN_KEYS = {*NUMBER_KEYS, *FLAG_KEYS, *CHOICES, *ALGORITHM_KEYS.values(), "local-mem-trace-filename", "boost-mode"}
-
-
-@dataclass(frozen=True)
-class Use:
-    """The first node that runs one type of collective on one group."""
-
-    collective: Collective
-    group: int
-    members: int
-    rank: int
-    node: int
-    text: str
-
-
-def collective_uses(trace: Trace, settings: Settings) -> list[Use]:
-    """Of the collectives that ASTRA-sim runs an algorithm for."""
-    uses: dict[tuple[Collective, int], Use] = {}
-    for cohort in trace.cohorts if (settings.system or System()).mode != "replay-only" else ():
-        template = cohort.template
-        distinct = {(work.collective, work.slot): n for n, work in reversed(list(enumerate(template.works)))}
-        for (collective, slot), number in distinct.items():
-            if collective is not None and collective in ALGORITHM_KEYS and slot >= 0:
-                node = int(np.argmax(template.work == number))
-                where = template.node_id(node), node_text(template, node)
-                for group, row in zip(*np.unique(cohort.groups[:, slot], return_index=True), strict=True):
-                    use = Use(collective, int(group), len(trace.groups[group].members), int(cohort.ranks[row]), *where)
-                    uses.setdefault((collective, use.group), use)
-    return list(uses.values())
+KNOWN_KEYS = {*NUMBER_KEYS, *FLAG_KEYS, *CHOICES, *ALGORITHM_KEYS.values(), "local-mem-trace-filename", "boost-mode"}
 
 
 def check_settings(workload: Workload, trace: Trace, uses: list[Use]) -> list[Finding]:
@@ -108,7 +79,7 @@ def _system_faults(system: System, network: Network | None, trace: Trace, uses: 
         if system.values.get(key, 0) is False or not isinstance(system.values.get(key, 0), int | float):
             yield warning("flag-is-on", f"{key} is {json.dumps(system.values[key])}, but only a plain 0 turns it off")
     for key in system.values:
-        if key not in _KNOWN_KEYS and "custom" not in key:
+        if key not in KNOWN_KEYS and "custom" not in key:
             yield warning("unknown-setting", f"ASTRA-sim ignores {str(key)!r}, which it does not know")
     kernels = any(w.kind is Kind.COMPUTE and not w.on_cpu for c in trace.cohorts for w in c.template.works)
     reducing = any(use.collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER) for use in uses)
@@ -252,25 +223,3 @@ def _crossings(settings: Settings, network: Network, trace: Trace, uses: list[Us
             )
             yield warning("message-spans-tiers", message, int(cohort.ranks[row]), template.node_id(node))
             return
-
-
-def unmodelled_settings(settings: Settings, trace: Trace, uses: list[Use]) -> list[str]:
-    """Those that could change this trace's time, and that stg's engine does not follow."""
-    system = settings.system or System()
-    named = [f"the setting {str(key)!r}" for key in system.values if key not in _KNOWN_KEYS]
-    if system.mode == "replay-only":
-        return named
-    if settings.backend != "analytical":
-        named.append(f"the {settings.backend} backend")
-    for key, usual in (("active-chunks-per-dimension", 1), ("preferred-dataset-splits", 1), ("model-shared-bus", 0)):
-        if uses and system.number(key, usual) != usual:
-            named.append(f"{key} {system.values[key]}")
-    for use in uses:
-        names = system.algorithms(use.collective)
-        modelled = [["ring"], ["direct1"]] if use.collective is Collective.ALL_TO_ALL else [["ring"]]
-        if names not in modelled and (len(names) < 2 or use.members == trace.ranks):
-            named.append(f"{ALGORITHM_KEYS[use.collective]} {json.dumps(names)}")
-    uses_memory = any(work.kind in MEMORY_KINDS for cohort in trace.cohorts for work in cohort.template.works)
-    if uses_memory and settings.memory and settings.memory.kind != "PER_NPU_MEMORY_EXPANSION":
-        named.append(f"memory-type {settings.memory.kind}")
-    return list(dict.fromkeys(named))

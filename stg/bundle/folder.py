@@ -47,7 +47,7 @@ def check_target(output: Path, size_bytes: int, files: int) -> None:
 def _check_replaceable(output: Path, target: Path) -> None:
     if not target.is_dir():
         raise InputError(f"{output} is a file. Give -o a new folder, an empty one, or an earlier bundle.")
-    if any(target.iterdir()) and not _is_bundle(target):
+    if any(target.iterdir()) and not is_bundle(target):
         raise InputError(
             f"{output} holds files that stg did not write, so it is left alone. "
             "Give -o a new folder, an empty one, or an earlier bundle."
@@ -59,7 +59,7 @@ def _check_replaceable(output: Path, target: Path) -> None:
         )
 
 
-def _is_bundle(folder: Path) -> bool:
+def is_bundle(folder: Path) -> bool:
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
     except (OSError, ValueError, RecursionError):

@@ -210,7 +210,7 @@ class Import:
         return nodes, size_bytes + sum(map(len, texts.values()))
 
     def _manifest(self, trace: Trace, facts: dict[str, Any]) -> str:
-        head = {"schema_version": SCHEMA_VERSION, "generator": GENERATOR, "stg_version": __version__}
+        head: dict[str, object] = {"schema_version": SCHEMA_VERSION, "generator": GENERATOR, "stg_version": __version__}
         captured = [
             {"rank": one.rank, "file": one.file, "device": one.device, "span_ns": one.span_ns}
             | {"becomes": self.cluster.copies[one.rank].tolist()}
@@ -221,6 +221,7 @@ class Import:
         }
         facts = facts | {"steps": self.steps, "measured": bool(self.captured[0].span_ns)}
         idle = [1] if self.cluster.ranks == 1 else []
+        head["tiers"] = [dimension.tier.name for dimension in self.placement.dimensions]
         return json.dumps(
             head | {"import": facts, "captured": captured, "idle_ranks": idle, "groups": groups}, indent=1
         )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -130,6 +130,14 @@ def read_json(path: Path, shape: type[T]) -> T:
         raise InputError(f"{path} is not laid out as PyTorch writes it: {cause}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a capture") from None
+
+
+def decoded(part: msgspec.Raw) -> Any:
+    """A part of a file that `read_json` only skipped over, so whose text and numbers it did not check."""
+    try:
+        return msgspec.json.decode(part)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return json.loads(bytes(part).decode(errors="replace"), parse_int=lambda text: int(text[:40]), strict=False)
 
 
 def _plain_json(document: object) -> bytes:

@@ -7,11 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
 
 from stg.captures.dtypes import dtype_named
-from stg.captures.files import read_json
+from stg.captures.files import decoded, read_json
 from stg.captures.recording import Arguments, Op, Recording, Tensor
 from stg.errors import InputError
 
@@ -105,7 +104,7 @@ def _arguments(node: _Node, metadata: dict[str, Any]) -> Arguments:
 
 
 def _values(*columns: Raw) -> list[Any]:
-    values, shapes, types = map(msgspec.json.decode, columns)
+    values, shapes, types = map(decoded, columns)
     if isinstance(values, dict):
         values, shapes, types = (values.get(key) for key in ("values", "shapes", "types"))
     if not all(isinstance(column, list) for column in (values, shapes, types)):

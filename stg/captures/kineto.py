@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from stg.captures.dtypes import dtype_named
-from stg.captures.files import read_json
+from stg.captures.files import decoded, read_json
 from stg.captures.recording import Activity, ActivityKind, Arguments, Op, Recording, RuntimeCall, Tensor, Wait
 from stg.errors import InputError
 
@@ -118,7 +118,7 @@ def _recordings(path: Path, trace: _Trace) -> list[Recording]:
         elif category in _ACTIVITIES:
             ids = read_ids(event.args) or no_ids
             stream = event.tid if ids.stream is None else ids.stream
-            metadata = msgspec.json.decode(event.args) if ids.collective else None
+            metadata = decoded(event.args) if ids.collective else None
             activity = Activity(
                 name, _ACTIVITIES[category], stream, start_ns, end_ns, ids.correlation, ids.bytes, metadata
             )
@@ -167,7 +167,7 @@ def _recordings(path: Path, trace: _Trace) -> list[Recording]:
 
 
 def _arguments(raw: Raw) -> Arguments:
-    args = msgspec.json.decode(raw) or {}
+    args = decoded(raw) or {}
     shapes, types, values = (args.get(key) or [] for key in ("Input Dims", "Input type", "Concrete Inputs"))
     shapes = shapes or args.get("Input dims") or []
     if not all(isinstance(column, list) for column in (shapes, types, values)):

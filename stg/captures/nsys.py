@@ -38,7 +38,7 @@ def read_nsys(capture: CaptureFile) -> list[Recording]:
             with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable=1", uri=True)) as database:
                 database.text_factory = lambda text: text.decode(errors="replace")
                 return _Export(database).recordings(capture.path)
-        except (sqlite3.Error, TypeError) as cause:
+        except (sqlite3.Error, TypeError, UnicodeDecodeError) as cause:
             raise InputError(
                 f"{capture.path} is cut off or damaged: {cause}. Export it again with nsys export."
             ) from None
@@ -77,7 +77,7 @@ class _Export:
             wanted = ", ".join(f'"{column}"' if column in known else "NULL" for column in columns.split())
             for row in self.database.execute(f"SELECT {wanted} FROM {table}"):
                 for column, value in zip(columns.split(), row, strict=True):
-                    if value is not None and not _is_sound(column, value):
+                    if (value is not None or column == "start") and not _is_sound(column, value):
                         raise TypeError(f"{table}.{column} holds {str(value)[:40]!r}")
                 yield row
 
@@ -136,7 +136,9 @@ class _Export:
             "CUPTI_ACTIVITY_KIND_RUNTIME", "start end globalTid correlationId nameId"
         ):
             plain = re.sub(r"_v\d+$", "", self.strings.get(name, ""))
-            found[(thread or 0) >> _THREAD_BITS].append(RuntimeCall(plain, thread, start, end, correlation or -1))
+            found[(thread or 0) >> _THREAD_BITS].append(
+                RuntimeCall(plain, thread, start, end or start, correlation or -1)
+            )
         for calls in found.values():
             calls.sort(key=lambda call: call.start_ns)
         return found

@@ -12,6 +12,7 @@ import typer
 
 from stg.cli.output import as_text, show, table, tell, warn
 from stg.errors import InputError
+from stg.units import shortened
 
 if TYPE_CHECKING:
     from stg.pages.page import Page
@@ -80,8 +81,7 @@ def _is_read(file: Path, path: Path) -> bool:
 
 def _lines(page: "Page") -> Iterator[str]:
     def one_line(text: str) -> str:
-        text = as_text(text).replace("\n", "\\n")
-        return text if len(text) <= _NAME_WIDTH else f"{text[: _NAME_WIDTH - 3]}..."
+        return shortened(as_text(text).replace("\n", "\\n"), _NAME_WIDTH)
 
     yield f"{page.title}: {page.subtitle}" if page.subtitle[:1].isdigit() else f"{page.title}. {page.subtitle}"
     yield from table(page.highlights, right=[0]) if page.highlights else ()

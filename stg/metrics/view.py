@@ -6,13 +6,9 @@ from collections.abc import Sequence
 from stg.hardware.topology import Device
 from stg.metrics.table import Row
 from stg.pages.page import PALETTE, Figure, Page, Section, label, table_of
-from stg.units import counted, flops_text, memory_text, time_text
+from stg.units import counted, flops_text, memory_text, microseconds_text
 
 _COLOURS = {"compute": PALETTE[0], "memory": PALETTE[1], "launch": PALETTE[2], None: PALETTE[7]}
-
-
-def _time(microseconds: float) -> str:
-    return time_text(microseconds * 1e3)
 
 
 def _roofline(rows: Sequence[Row], device: Device | None) -> Figure:
@@ -59,8 +55,8 @@ def kernels_page(
         rows,
         {
             "calls": ("calls", "{:,}".format),
-            "total_time_us": ("in all", _time),
-            "time_us": ("each", _time),
+            "total_time_us": ("in all", microseconds_text),
+            "time_us": ("each", microseconds_text),
             "flops": ("work", flops_text),
             "bytes": ("bytes", memory_text),
             "intensity": ("FLOP/B", "{:,.1f}".format),

@@ -11,7 +11,7 @@ from stg.inputs.documents import Text, fault
 from stg.model.autodiff import differentiate
 from stg.model.blocks import check_name, conditional, parse_block
 from stg.model.graph import BATCH, SEQUENCE, SLOTS, Backward, Block, Op, Tensor
-from stg.model.ops import KINDS, elements, flops
+from stg.model.ops import KINDS, PRODUCT_CLASSES, elements, flops
 from stg.model.sizes import Expression, Sizes, parse_expression
 from stg.model.spec import ShardingSpec, Spec
 
@@ -91,7 +91,7 @@ class Model:
             block: sum(
                 flops(op, self._active_dims.__getitem__)
                 for op in block.ops
-                if KINDS[op.kind].op_class in ("gemm", "matmul", "attention", "scan")
+                if KINDS[op.kind].op_class in PRODUCT_CLASSES
             )
             for block in self.backward
         }

@@ -15,6 +15,8 @@ from stg.model.shapes import Dims, Shape
 from stg.model.sizes import Number
 
 SizeOf = Callable[[str], Number]
+# The classes whose FLOPs count towards MFU.
+PRODUCT_CLASSES = ("gemm", "matmul", "attention", "scan")
 
 
 @dataclass(frozen=True)

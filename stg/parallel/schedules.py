@@ -31,10 +31,6 @@ def rank_of_stage(name: ScheduleName, stage: int, pp: int) -> int:
     return min(stage, 2 * pp - 1 - stage) if name in V_SHAPED else stage % pp
 
 
-def schedule(name: ScheduleName, rank: int, pp: int, vpp: int, microbatches: int) -> list[Pass]:
-    return [one for turn in turns(name, rank, pp, vpp, microbatches) for one in turn]
-
-
 def turns(name: ScheduleName, rank: int, pp: int, vpp: int, microbatches: int, paired: bool = False) -> list[Turn]:
     """A stage takes the microbatches in order, forward and backward, and its weight passes as it deferred them."""
     numbers: dict[tuple[int, bool], Iterator[int]] = defaultdict(count)

@@ -14,6 +14,8 @@ from stg.trace.template import Ints
 # A memset keeps the GPU's cores busy, so it counts as compute; but it is no kernel. Nor is an op on the CPU.
 Role = Literal["kernel", "communication", "copy", "memset", "cpu", "cpu communication"]
 COMPUTING, COMMUNICATING = ("kernel", "memset", "cpu"), ("communication", "cpu communication")
+KERNELS = ("kernel", "communication")
+WORK = (*KERNELS, "cpu", "cpu communication")
 
 
 class Activity(NamedTuple):

@@ -11,7 +11,7 @@ from stg.reports.events import COMMUNICATING, RankEvents
 from stg.reports.results import thinned
 from stg.reports.summary import Row
 from stg.trace.template import Ints, ints
-from stg.units import memory_text
+from stg.units import memory_text, shortened
 
 MAX_SLICES = 120_000
 MAX_NAMES, MAX_NAME_LENGTH = 3000, 120
@@ -26,10 +26,6 @@ _COLOURS = {"gemm": PALETTE[0], "attention": PALETTE[4], "conv": PALETTE[5], "co
 _COLOURS |= {"copies": PALETTE[2], "other kernels": "#8fa9c7"}
 _PASS_COLOURS = {"forward": "#5b9bd5", "backward": "#2e8b57", "inputs": "#1b9aaa", "weights": "#a9d18e"}
 _PASS_COLOURS |= {"forward and backward": PALETTE[4]}
-
-
-def shortened(name: str, length: int) -> str:
-    return name if len(name) <= length else f"{name[: length - 3]}..."
 
 
 def ranks_label(ranks: Sequence[int]) -> str:

@@ -1,7 +1,6 @@
 """A Chakra bundle's ranks, with the times that ASTRA-sim's rules give them."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -19,14 +18,14 @@ from stg.captures.op_costs import class_of
 from stg.errors import InputError, TraceError, listing
 from stg.hardware.placement import Dimension, Placement
 from stg.hardware.topology import Tier, load_topology
+from stg.reports.bundle_calls import BundleCalls, operation_of
 from stg.reports.critical_path import Causes, walk
-from stg.reports.events import Activity, CallKey, CallTotals, Facts, RankEvents, Role
+from stg.reports.events import Activity, Facts, RankEvents, Role
 from stg.reports.passes import Passes
-from stg.reports.traffic import flows_of
 from stg.sim.engine import run_trace
 from stg.sim.run import NEVER, Run, Timeline
 from stg.trace.template import Ints, Kind, Template, Work, ints
-from stg.trace.trace import Cohort, Progress, Trace, make_cohorts, rows_by_key
+from stg.trace.trace import Progress, Trace, make_cohorts, rows_by_key
 
 _REPEATS = re.compile(r"\bmb\d+\.|(?<=\bdecode)\d+|(?<=\bprefill)\d+|(?<=\blayer)\d+|(?<=\bbucket)\d+|(?<=\bstage)\d+")
 
@@ -45,9 +44,11 @@ def bundle_events(
         facts.steps, facts.synthetic = imported.steps, not imported.measured
         facts.origin += ", from a capture"
     facts.synthetic |= bool(passes)
-    facts.placement = _placement(workload, passes)
+    facts.placement = _placement(
+        workload, [d.tier.name for d in passes.setup.placement.dimensions] if passes else manifest.tiers
+    )
     idle, purposes = set(manifest.idle_ranks), manifest.groups
-    calls = _Calls(facts, trace, {number: _purpose(group.purposes) for number, group in purposes.items()})
+    calls = BundleCalls(facts, trace, {number: _purpose(group.purposes) for number, group in purposes.items()})
     for cohort in trace.cohorts:
         calls.add_traffic(cohort)
         for rows in rows_by_key(run.class_of_rank[cohort.ranks, None]):
@@ -104,11 +105,10 @@ def _simulated(workload: Workload, facts: Facts) -> tuple[Trace, Run]:
     return trace, inspection.run
 
 
-def _placement(workload: Workload, passes: Passes | None) -> Placement | None:
-    """With the bandwidths that the bundle's network file has now."""
+def _placement(workload: Workload, own: list[str]) -> Placement | None:
+    """Under the names `own`, if they fit, and with the bandwidths that the bundle's network file has now."""
     if not (network := workload.settings.network):
         return None
-    own = [dimension.tier.name for dimension in passes.setup.placement.dimensions] if passes else []
     names = own if len(own) == len(network.counts) else [f"dimension {n}" for n in range(len(network.counts))]
     rates = (bandwidth * 2**30 / 1e9 for bandwidth in network.bandwidths)
     dimensions = (
@@ -118,17 +118,12 @@ def _placement(workload: Workload, passes: Passes | None) -> Placement | None:
     return Placement(tuple(dimensions), network.counts[0], None)
 
 
-def _operation(work: Work, name: str) -> str:
-    replayed = re.search(r"\[replayed (\w+)\]$", name)
-    return replayed[1] if replayed else work.kind.name.lower() if work.collective is None else work.collective.label
-
-
 def _activity(work: Work, name: str, cpu_only: bool) -> Activity | None:
     role: Role = "kernel"
     op_class, flops = work.op_class or class_of("", name), work.unscaled_flops or work.flops
     if work.kind in (Kind.SEND, Kind.RECV, Kind.COLLECTIVE):
         stream = "receives" if work.kind is Kind.RECV else "communication"
-        return Activity(name or _operation(work, name), "communication", COMMUNICATION, stream)
+        return Activity(name or operation_of(work, name), "communication", COMMUNICATION, stream)
     if work.kind in MEMORY_KINDS or name.startswith("Memcpy"):
         role, op_class = "copy", "memcpy"
     elif op_class == "memset" or name.startswith("Memset"):
@@ -152,67 +147,6 @@ def _activities(template: Template) -> tuple[list[Activity], Ints]:
     names = _REPEATS.sub("", "\0".join(name.replace("\0", "") for name in template.scopes)).split("\0")
     nodes = ints(list(map(number, template.work.tolist(), map(names.__getitem__, template.scope.tolist()))))
     return list(numbers), nodes
-
-
-class _Calls:
-    def __init__(self, facts: Facts, trace: Trace, purposes: dict[int, str]) -> None:
-        self.facts, self.trace, self.purposes = facts, trace, purposes
-        self.waits: dict[tuple[CallKey, int], list[tuple[int, int, int, int]]] = defaultdict(list)
-
-    def talks(self, template: Template) -> Iterator[tuple[Work, str, Ints]]:
-        for number, work in enumerate(template.works):
-            if work.slot >= 0:
-                nodes = np.flatnonzero(template.work == number)
-                yield work, _operation(work, template.name(int(nodes[0]))), nodes
-
-    def add_traffic(self, cohort: Cohort) -> None:
-        members = cache(lambda slot: [np.sort(self.trace.groups[n].members) for n in cohort.groups[:, slot].tolist()])
-        for work, operation, nodes in self.talks(cohort.template):
-            if work.kind is Kind.SEND:
-                sizes = np.full(len(cohort.ranks), work.size_bytes * len(nodes))
-                self.facts.traffic.append(("send", (cohort.ranks, cohort.peers[:, work.slot], sizes)))
-            elif work.kind is Kind.COLLECTIVE:
-                for rows in rows_by_key(ints([[len(one)] for one in members(work.slot)])):
-                    groups = ints([members(work.slot)[row] for row in rows.tolist()])
-                    if groups.shape[1] > 1:
-                        self.facts.traffic += flows_of(
-                            operation, cohort.ranks[rows], groups, work.size_bytes, len(nodes)
-                        )
-
-    def add_times(self, alike: Cohort, timeline: Timeline) -> None:
-        for work, operation, nodes in self.talks(alike.template):
-            start_ns, met_ns = timeline.start_ns[nodes], timeline.met_ns[nodes]
-            time_ns, waiting_ns = (
-                int((timeline.finish_ns[nodes] - start_ns).sum()),
-                int((met_ns - start_ns).clip(0).sum()),
-            )
-            is_collective = work.kind is Kind.COLLECTIVE
-            ids = alike.groups[:, work.slot] if is_collective else np.full(len(alike.ranks), -1)
-            for group, first, ranks in zip(
-                *(column.tolist() for column in np.unique(ids, True, False, True)), strict=True
-            ):
-                size = len(self.trace.groups[group].members) if is_collective else 2
-                label = f"{self.purposes.get(group) or 'group'} ({size})" if is_collective else "point to point"
-                key = CallKey(operation, label, size if size > 1 else None, work.size_bytes or None)
-                totals = self.facts.calls.setdefault(key, CallTotals())
-                totals.count, totals.time_ns = totals.count + len(nodes) * ranks, totals.time_ns + time_ns * ranks
-                if (met_ns != NEVER).all() or work.kind is Kind.SEND:
-                    totals.waiting_ns = (totals.waiting_ns or 0) + waiting_ns * ranks
-                if is_collective:
-                    totals.waits_ns[int(alike.ranks[first])] += waiting_ns
-                    self.waits[key, group].append((waiting_ns, int(alike.ranks[first]), ranks, time_ns - waiting_ns))
-                else:
-                    totals.moving_ns += time_ns * ranks
-
-    def blame(self) -> None:
-        """In each group, the others waited for the member that waited least.
-
-        That one may find their messages there already, so the longest transfer is the true one.
-        """
-        for (key, _), members in self.waits.items():
-            totals = self.facts.calls[key]
-            totals.blame_ns[min(members)[1]] += sum(waiting_ns * ranks for waiting_ns, _, ranks, _ in members)
-            totals.moving_ns += max(moving_ns for *_, moving_ns in members) * sum(member[2] for member in members)
 
 
 def _critical_path(trace: Trace, run: Run) -> list[tuple[int, str, str, int]]:

@@ -27,7 +27,7 @@ class Passes:
                 self.prediction.memory.peak_bytes,
             )
         else:
-            facts.peak_memory_bytes = sum(self.prediction.memory_bytes.values())
+            facts.peak_memory_bytes = sum(self.prediction.memory.parts_bytes.values())
 
     def describe(self, events: RankEvents, template: Template, timeline: Timeline) -> None:
         """A pass's kernels come in a row, and the job says how many each of its layers has."""

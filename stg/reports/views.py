@@ -5,15 +5,13 @@ from collections.abc import Sequence
 
 from stg.pages.page import Column, Page, Section, Table, table_of
 from stg.reports import figures
-from stg.reports.results import Collectives, Comparison, Report
+from stg.reports.collectives import Collectives
+from stg.reports.comparison import Comparison
+from stg.reports.results import Report
 from stg.reports.summary import FEW_RANKS, Row, Summary, likeness
-from stg.units import counted, disk_text, flops_text, memory_text, time_text
+from stg.units import counted, disk_text, flops_text, memory_text, microseconds_text, time_text
 
 MAX_RANK_ROWS = 64
-
-
-def _time(microseconds: float) -> str:
-    return time_text(microseconds * 1e3)
 
 
 def _rate(bytes_per_s: float) -> str:
@@ -33,7 +31,7 @@ def _breakdown_columns(duration_us: float) -> dict[str, Column]:
 def _advice(recommendations: Sequence[Row]) -> Section:
     bullets = [
         f"{row['finding']}. {row['advice']} "
-        f"Saves at most {_time(row['max_saving_us'])} ({row['max_saving_share']:.0%})."
+        f"Saves at most {microseconds_text(row['max_saving_us'])} ({row['max_saving_share']:.0%})."
         for row in recommendations
     ]
     text = (
@@ -89,7 +87,9 @@ def _timelines(summary: Summary) -> list[Section]:
 
 
 def report_page(report: Report, summary: Summary, drawn: bool) -> Page:
-    highlights = [(_time(report.duration_us), "duration" + f" of {report.steps} steps" * (report.steps > 1))]
+    highlights = [
+        (microseconds_text(report.duration_us), "duration" + f" of {report.steps} steps" * (report.steps > 1))
+    ]
     for value, shown, meaning in (
         (report.gpu_utilisation, _share, "GPU utilisation, communication included"),
         (summary.mean_us("compute_us") / report.duration_us if report.duration_us else None, _share, "in compute"),
@@ -101,7 +101,11 @@ def report_page(report: Report, summary: Summary, drawn: bool) -> Page:
     subtitle = f"{counted(len(report.ranks), 'rank')}{f' of {report.device}' * bool(report.device)}, {report.origin}"
     sections = [*_warnings(report.warnings, drawn), _ranks_section(report, drawn)]
     sections += _timelines(summary) if drawn and report.duration_us else []
-    kernel: dict[str, Column] = {"count": ("calls", _count), "time_us": ("time", _time), "share": ("share", _share)}
+    kernel: dict[str, Column] = {
+        "count": ("calls", _count),
+        "time_us": ("time", microseconds_text),
+        "share": ("share", _share),
+    }
     kernel |= {"flops_per_s": ("achieved", lambda rate: f"{flops_text(rate)}/s")}
     summed = ["Summed over the ranks."] * (len(report.ranks) > 1)
     sections.append(
@@ -116,21 +120,27 @@ def report_page(report: Report, summary: Summary, drawn: bool) -> Page:
     columns: dict[str, Column] = {"name": ("", str), "count": kernel["count"], "bytes": ("bytes", memory_text)}
     sections.append(
         Section(
-            "Memory transfers", table=table_of(moves, columns | {"time_us": ("time", _time), "rate": ("rate", _rate)})
+            "Memory transfers",
+            table=table_of(moves, columns | {"time_us": ("time", microseconds_text), "rate": ("rate", _rate)}),
         )
     )
     if launches := report.launch_overhead:
         text = (
-            f"A rank makes {launches['launches']:,.0f} launches in {_time(launches['launch_time_us'])}. "
-            f"The GPU idles for {_time(launches['starved_us'])} until a launch, and then starts in a median of "
-            f"{_time(launches['latency_us'])}. {launches['short_kernels']:,.0f} kernels take under 10 us."
+            f"A rank makes {launches['launches']:,.0f} launches in {microseconds_text(launches['launch_time_us'])}. "
+            f"The GPU idles for {microseconds_text(launches['starved_us'])} until a launch, and then starts in a "
+            f"median of {microseconds_text(launches['latency_us'])}. "
+            f"{launches['short_kernels']:,.0f} kernels take under 10 us."
         )
         sections.append(Section("Launch overhead", [text]))
     if (path := report.critical_path)["time_us"]:
         parts = ", ".join(f"{row['class']} {row['time_us'] / path['time_us']:.1%}" for row in path["classes"][:6])
         text = f"{counted(path['nodes'], 'node')} on {figures.ranks_label(path['ranks'])}: {parts}."
         sections.append(
-            Section("Critical path", [text], table=table_of(path["top"][:5], {"time_us": ("time", _time)} | named))
+            Section(
+                "Critical path",
+                [text],
+                table=table_of(path["top"][:5], {"time_us": ("time", microseconds_text)} | named),
+            )
         )
     kept = [section for section in sections if section.table is None or section.table.rows]
     return Page(report.name, subtitle, highlights, [*kept, _advice(report.recommendations)])
@@ -139,7 +149,7 @@ def report_page(report: Report, summary: Summary, drawn: bool) -> Page:
 def collectives_page(result: Collectives, drawn: bool) -> Page:
     rows, subtitle = (
         result.collectives,
-        f"{counted(result.ranks, 'rank')} over {_time(result.duration_us)}, {result.origin}",
+        f"{counted(result.ranks, 'rank')} over {microseconds_text(result.duration_us)}, {result.origin}",
     )
     if not rows:
         return Page(result.name, subtitle, [], [Section("Calls", ["There are none."])])
@@ -151,12 +161,14 @@ def collectives_page(result: Collectives, drawn: bool) -> Page:
         (_count(sum(row["count"] for row in rows)), "calls"),
         (memory_text(sum(sized)) if sized else "unknown", "put in"),
     ]
-    highlights.append((_time(sum(row["time_us"] for row in rows) / result.ranks), "in calls, on the average rank"))
+    highlights.append(
+        (microseconds_text(sum(row["time_us"] for row in rows) / result.ranks), "in calls, on the average rank")
+    )
     columns: dict[str, Column] = {"operation": ("operation", str), "group": ("group", str), "count": ("calls", _count)}
-    columns |= {"bytes": ("bytes", memory_text), "time_us": ("time", _time), "share": ("share", _share)}
+    columns |= {"bytes": ("bytes", memory_text), "time_us": ("time", microseconds_text), "share": ("share", _share)}
     columns |= {
-        "waiting_us": ("waiting", _time),
-        "transfer_us": ("transfer", _time),
+        "waiting_us": ("waiting", microseconds_text),
+        "transfer_us": ("transfer", microseconds_text),
         "slowest_rank": ("slowest rank", str),
     }
     columns |= {"algorithm_bytes_per_s": ("algorithm", _rate), "bus_bytes_per_s": ("bus", _rate)}
@@ -193,7 +205,8 @@ def collectives_page(result: Collectives, drawn: bool) -> Page:
         }
         sections.append(
             Section(
-                "Load on each tier", table=table_of(result.tiers, loads | {"busy_us": ("its link is busy for", _time)})
+                "Load on each tier",
+                table=table_of(result.tiers, loads | {"busy_us": ("its link is busy for", microseconds_text)}),
             )
         )
     return Page(result.name, subtitle, highlights, [*sections, _advice(result.recommendations)])
@@ -216,7 +229,7 @@ def _traffic(result: Collectives) -> Table:
 def comparison_page(result: Comparison, drawn: bool) -> Page:
     traces, names = result.traces, [row["name"] for row in result.traces]
     values: dict[str, Column] = {
-        "time": ("time", _time),
+        "time": ("time", microseconds_text),
         "throughput": ("tokens/s", _count),
         "memory": ("peak memory", memory_text),
     }
@@ -233,9 +246,9 @@ def comparison_page(result: Comparison, drawn: bool) -> Page:
     sections = [*_warnings(result.warnings, drawn), Section("Totals", text, bars, table_of(traces, columns))]
     for number, name in enumerate(names[1:], 1):
         rows = [row for row in result.changes if row["trace"] == number]
-        changes: dict[str, Column] = {"first_us": ("first", _time), "time_us": ("this", _time)}
+        changes: dict[str, Column] = {"first_us": ("first", microseconds_text), "time_us": ("this", microseconds_text)}
         changes |= {
-            "change_us": ("change", lambda us: "+" * (us > 0) + _time(us)),
+            "change_us": ("change", lambda us: "+" * (us > 0) + microseconds_text(us)),
             "name": (rows[0]["by"] if rows else "", str),
         }
         series: dict[str, Sequence[float]] = {

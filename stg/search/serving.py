@@ -53,7 +53,7 @@ class _Search:
 
     def batches(self, layout: Deployment) -> list[int]:
         """Those that fit."""
-        capacity = int(self.at(layout, layout.batch).capacity)
+        capacity = int(self.at(layout, layout.batch).memory.capacity)
         most = min(capacity, self.request.framework.max_sequences)
         return [layout.batch][: capacity >= layout.batch] if self.request.job.batch else list(range(1, most + 1))
 
@@ -88,7 +88,7 @@ def ranked_services(request: Request, top: int) -> tuple[list[Service], int]:
 
 
 def _needed_bytes(service: Service) -> int:
-    return sum(service.memory_bytes.values())
+    return sum(service.memory.parts_bytes.values())
 
 
 def _flags(service: Service) -> str:
@@ -101,7 +101,7 @@ def _nothing_fits(request: Request, closest: Service) -> InputError:
     return InputError(
         f"no plan fits {request.model.spec.name} on {request.job.gpus:,} x {device.name}. "
         f"The closest, {_flags(closest)}, needs {memory_text(needed)}, "
-        f"{memory_text(closest.memory_bytes['kv_cache'])} of it cache: "
-        f"{memory_text(needed - closest.budget_bytes)} over the memory fraction. Use more GPUs, a smaller --batch, "
-        "shorter sequences, --dtype fp8 or --kv-dtype fp8."
+        f"{memory_text(closest.memory.parts_bytes['kv_cache'])} of it cache: "
+        f"{memory_text(needed - closest.memory.budget_bytes)} over the memory fraction. "
+        "Use more GPUs, a smaller --batch, shorter sequences, --dtype fp8 or --kv-dtype fp8."
     )

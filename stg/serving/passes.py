@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 from stg.hardware.kernel_cost import AttentionShape, attention_ns, scan_ns
 from stg.model.graph import BATCH, SEQUENCE, SLOTS, Backward, Block, Op, Tensor
+from stg.model.ops import PRODUCT_CLASSES
 from stg.parallel.layout import Layout, Plan
 from stg.parallel.shard import shard_block
 from stg.parallel.steps import Compute, ShardedBlock
@@ -98,7 +99,7 @@ def useful_flops(lowered: LoweredBlock) -> float:
     """Of products and attention, without the rows that pad the tokens to a multiple of tp."""
     setup, flops = cast(PassSetup, lowered.widths.setup), 0.0
     for work in lowered.pieces["forward"].template.works:
-        if isinstance(work.meaning, Kernel) and work.op_class in ("gemm", "matmul", "attention", "scan"):
+        if isinstance(work.meaning, Kernel) and work.op_class in PRODUCT_CLASSES:
             op = work.meaning.parts[0].op
             is_padded = op.kind != "attention" and SEQUENCE in op.dims
             flops += work.flops * (setup.rows / setup.dims[SEQUENCE] if is_padded else 1)

@@ -1,37 +1,20 @@
-"""What a deployment would do on the real machine: its latencies, its memory, and where they go."""
+"""What a deployment would do on the real machine: its latencies, and where they go."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from stg.hardware.network_cost import message_ns
-from stg.model.graph import Tensor
 from stg.model.model import Layer
-from stg.serving.cache import BLOCK_TOKENS, Kept, kept_by
 from stg.serving.deployment import Deployment
+from stg.serving.memory import ReplicaMemory
 from stg.serving.passes import Shape, lower_pass, useful_flops
 from stg.synth.links import pair_span, pipeline_message_ns
 from stg.synth.pieces import Blocks, Piece
-from stg.units import ELEMENT_BYTES, bytes_of, round_up
+from stg.units import ELEMENT_BYTES
 
 TOKEN_BYTES = ELEMENT_BYTES["int64"]
-
-
-@dataclass(frozen=True)
-class StageMemory:
-    weights_bytes: int
-    activations_bytes: int
-    runtime_bytes: int
-    kept: list[Kept]
-
-    def request_bytes(self, tokens: int) -> int:
-        return sum(one.bytes_at(tokens) for one in self.kept)
-
-    @property
-    def fixed_bytes(self) -> int:
-        return self.weights_bytes + self.activations_bytes + self.runtime_bytes
 
 
 class Service:
@@ -82,7 +65,7 @@ class Service:
     def transfer_bytes(self, stage: int) -> int:
         """From one prefill rank, for one decode rank."""
         sequences = -(-self.deployment.batch // self.deployment.sharers)
-        return max(sequences * self.memories[stage].request_bytes(self.request.prompt_len), 1)
+        return max(sequences * self.memory.stages[stage].request_bytes(self.request.prompt_len), 1)
 
     def transfer_ns(self, stage: int) -> int:
         """Between the pools' far ends."""
@@ -191,75 +174,12 @@ class Service:
         return flops / deployment.instances / self.setup.strategy.pp / self.period_ns * 1e9 / peak
 
     @cached_property
-    def memories(self) -> list[StageMemory]:
-        """An engine sets room aside for its largest pass, and gives the cache the rest."""
-        setup, framework = self.setup, self.request.framework
-        sequences = max(min(framework.max_sequences, self.deployment.chunk), self.deployment.batch)
-        blocks = self.blocks(Shape(sequences, -(-self.deployment.chunk // sequences), 0, True))
-        held = {
-            block: {
-                tensor: bytes_of(setup.local_elements(tensor.dims, value.layout), lowered.widths.dtype(value))
-                for tensor, value in lowered.sharded.parameters.items()
-            }
-            for block, lowered in blocks.items()
-        }
-        kept = {block: [one for op in block.ops if any(one := kept_by(setup, block, op))] for block in blocks}
-        return [
-            StageMemory(
-                sum(
-                    size
-                    for layer in layers
-                    for tensor, size in held[layer.block].items()
-                    if not self._is_shared(layer, tensor, layers)
-                ),
-                max(
-                    blocks[layer.block].pieces["forward"].footprint.peak_bytes + blocks[layer.block].output_bytes
-                    for layer in layers
-                ),
-                round(framework.runtime_memory * 2**30),
-                [one for layer in layers for one in kept[layer.block]],
-            )
-            for layers in setup.stages
-        ]
-
-    def _is_shared(self, layer: Layer, tensor: Tensor, layers: Sequence[Layer]) -> bool:
-        owner = self.setup.model.ties.get((layer.name, tensor))
-        return owner is not None and any(other.name == owner[0] for other in layers)
-
-    @property
-    def request_tokens(self) -> int:
-        request = self.request
-        return round_up(request.prompt_len + request.output_len * (request.job.mode != "prefill"), BLOCK_TOKENS)
-
-    @property
-    def budget_bytes(self) -> int:
-        return int(self.request.topology.device.memory_bytes * self.request.job.memory_fraction)
-
-    @cached_property
-    def capacity(self) -> float:
-        """The requests that one replica's cache holds."""
-        rooms = ((self.budget_bytes - one.fixed_bytes, one.request_bytes(self.request_tokens)) for one in self.memories)
-        return max(min(room / size if size else 2**30 * (room >= 0) for room, size in rooms), 0)
-
-    @property
-    def cache_blocks(self) -> int | None:
-        """Those that one replica has room for, each of them in all layers. None for a model with no cache."""
-        sizes = ((one, BLOCK_TOKENS * sum(kept.token_bytes for kept in one.kept)) for one in self.memories)
-        return min((max(self.budget_bytes - one.fixed_bytes, 0) // size for one, size in sizes if size), default=None)
+    def memory(self) -> ReplicaMemory:
+        return ReplicaMemory(self.deployment, self.blocks)
 
     @property
     def fits(self) -> bool:
-        return self.capacity >= self.deployment.batch
-
-    @property
-    def memory_bytes(self) -> dict[str, int]:
-        """Of the fullest stage, with the part of the cache that this batch fills."""
-        stages = (
-            {"weights": one.weights_bytes, "kv_cache": self.deployment.batch * one.request_bytes(self.request_tokens)}
-            | {"activations": one.activations_bytes, "runtime": one.runtime_bytes}
-            for one in self.memories
-        )
-        return max(stages, key=lambda parts: sum(parts.values()))
+        return self.memory.capacity >= self.deployment.batch
 
     def missed_limits(self) -> list[str]:
         job, steps = self.request.job, self.deployment.decode_steps

@@ -144,7 +144,7 @@ class _Walker:
         template, node = timeline.template, wanted
         reason = "comes after"
         while timeline.start_ns[node] == NEVER:
-            awaited = template.before[slice(*np.searchsorted(template.after, [node, node + 1]))]
+            awaited = template.causes_of(node)
             unfinished = awaited[timeline.finish_ns[awaited] == NEVER]
             if len(unfinished):
                 node = int(unfinished[0])

@@ -90,16 +90,8 @@ def common_warnings(keys: Sequence[str], rows: Sequence[Row]) -> list[str]:
             kinds[re.sub(r"[\d.,]+( [KMGT]?i?B)?", "", warning)].append((row, warning))
     firsts = ((len(own), *own[0]) for kind, own in kinds.items() if not kind.startswith("this plan needs"))
     lines = [f"{counted(count, 'point')}, such as {place_of(keys, row)}: {text}" for count, row, text in firsts]
-    if (
-        len(
-            {
-                ((row["global_batch"] or 0) * (row["seq_len"] or 0), row.get("batch"))
-                for row in rows
-                if row["status"] == "ok"
-            }
-        )
-        > 1
-    ):
+    done = (row for row in rows if row["status"] == "ok")
+    if len({((row["global_batch"] or 0) * (row["seq_len"] or 0), row.get("batch")) for row in done}) > 1:
         lines.append(
             "the points do not all have the same tokens in a step, so compare their throughput, not their times"
         )
@@ -114,7 +106,7 @@ def results_page(title: str, description: str, keys: Sequence[str], rows: Sequen
     ranked, statuses = fastest_first(rows), Counter(row["status"] for row in rows)
     done = [row for row in ranked if row["status"] == "ok"]
     fitting = [row for row in done if is_usable(row)]
-    highlights = [(f"{len(rows):,}", "points"), (f"{len(fitting):,}", "fit in memory")]
+    highlights = [(f"{len(rows):,}", "points"), (f"{len(fitting):,}", "fit")]
     highlights += [(f"{statuses[status]:,}", status) for status in ("invalid", "failed") if statuses[status]]
     if fitting:
         where = ", ".join(f"{key} {fitting[0][key]}" for key in keys)
@@ -148,7 +140,7 @@ def _dots(rows: Sequence[Row], xs: Sequence[object], keys: Sequence[str]) -> lis
         (True, "fits", {"color": PALETTE[0], "size": 7, "opacity": 0.55}),
         (False, "does not fit", {"color": "#8a939d", "size": 7, "symbol": "circle-open"}),
     ):
-        if own := [n for n, row in enumerate(rows[:MAX_ROWS]) if row["fits"] == fits]:
+        if own := [n for n, row in enumerate(rows[:MAX_ROWS]) if is_usable(row) == fits]:
             traces.append(
                 _trace([rows[n] for n in own], [xs[n] for n in own], keys, name, mode="markers", marker=marker)
             )

@@ -35,6 +35,8 @@ def check_serving(request: Request, strategy: Strategy) -> None:
         raise InputError(f"--mode {job.mode} generates tokens, so needs a model that ends in a cross_entropy")
     if any(op.kind == "attention" and "causal" not in op.flags for op in model.ops):
         raise InputError(f"--mode {job.mode} caches earlier tokens, so needs all attention to be causal")
+    if request.framework.attention == "unfused":
+        raise InputError(f"--mode {job.mode} has fused attention only, so framework.attention cannot be unfused")
     if (job.cp or 1) * (job.vpp or 1) > 1:
         raise InputError(f"--mode {job.mode} has no --cp and no --vpp")
     if strategy.pp > len(model.layers):
@@ -109,9 +111,8 @@ def _check_degrees(request: Request, strategy: Strategy) -> None:
 def _check_batch(request: Request, strategy: Strategy) -> None:
     batch, dp, micro_batch = request.global_batch, strategy.dp, strategy.micro_batch
     if batch % (dp * micro_batch):
-        turn = dp * (
-            strategy.pp if strategy.schedule == "interleaved" else 1
-        )  # interleaving takes pp microbatches at a time
+        # Interleaving takes pp microbatches at a time.
+        turn = dp * (strategy.pp if strategy.schedule == "interleaved" else 1)
         other = f"; or --micro-batch {listing(divisors(batch // turn))}" if batch % turn == 0 else ""
         raise InputError(
             f"the global batch of {batch} does not divide into dp {dp} x micro-batch {micro_batch}. "

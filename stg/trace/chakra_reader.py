@@ -229,14 +229,10 @@ class _Describer:
         elif kind is Kind.COLLECTIVE:
             size_bytes, code = number("comm_size"), number("comm_type")
             collective = Collective(code) if code <= max(Collective) and "comm_type" not in lacks else None
-            if mask := values.get("involved_dim"):
-                lacks |= (
-                    {"involved_dim"}
-                    if mask.kind != "bool_list"
-                    else {FIRST_DIMENSION}
-                    if not any(mask.value.values[:1])
-                    else set()
-                )
+            if (mask := values.get("involved_dim")) and mask.kind != "bool_list":
+                lacks.add("involved_dim")
+            elif mask and not any(mask.value.values[:1]):
+                lacks.add(FIRST_DIMENSION)
             name = values["pg_name"].value if "pg_name" in values else ""
             if isinstance(name, str) and re.fullmatch(r"[0-9]{0,9}", name):
                 slot = self.groups.setdefault(int(name or ALL_RANKS), len(self.groups))

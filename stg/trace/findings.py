@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from stg.trace.template import Template
+from stg.units import shortened
 
 
 @dataclass(frozen=True)
@@ -35,5 +36,4 @@ def has_errors(findings: list[Finding] | tuple[Finding, ...]) -> bool:
 
 def node_text(template: Template, node: int) -> str:
     name = template.name(node)
-    shown = name if len(name) <= 80 else f"{name[:77]}..."
-    return f"node {template.node_id(node)}" + (f" ({shown})" if name else "")
+    return f"node {template.node_id(node)}" + (f" ({shortened(name, 80)})" if name else "")

@@ -37,7 +37,7 @@ def dependency_cycle(template: Template, order: Ints) -> list[int]:
     node = int(outside.argmax())
     while node not in path:
         path[node] = len(path)
-        awaited = template.before[slice(*np.searchsorted(template.after, [node, node + 1]))]
+        awaited = template.causes_of(node)
         node = int(awaited[outside[awaited]][0])
     return list(path)[path[node] :]
 

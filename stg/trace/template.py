@@ -89,6 +89,9 @@ class Template:
     def work_of(self, node: int) -> Work:
         return self.works[int(self.work[node])]
 
+    def causes_of(self, node: int) -> Ints:
+        return self.before[slice(*np.searchsorted(self.after, [node, node + 1]))]
+
     def column(self, field: str) -> Ints:
         """A whole-number field of `Work`, for every node."""
         return ints([getattr(work, field) for work in self.works])[self.work]

@@ -1,0 +1,79 @@
+"""Several summaries against the first. Times are in microseconds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from stg.errors import listing
+from stg.reports.events import WORK
+from stg.reports.summary import Row, Summary
+
+Metric = Literal["time", "throughput", "memory"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: Metric
+    traces: tuple[Row, ...]
+    changes: tuple[Row, ...]
+    regressed: bool
+    warnings: tuple[str, ...]
+
+
+def comparison_of(summaries: Sequence[Summary], metric: Metric, fail_over: float | None, top: int) -> Comparison:
+    """All figures are for one step of the average rank, so that captures of different lengths compare."""
+    traces: list[Row] = []
+    warnings = [f"{one.facts.name}: {warning}" for one in summaries for warning in one.facts.warnings]
+    # N steps have N - 1 pauses between them, which would make a longer capture of the same run look slower.
+    uneven = len({one.facts.steps for one in summaries}) > 1
+    if uneven and any(one.facts.steps > 1 and one.facts.between_steps_ns != 0 for one in summaries):
+        kept = [one.facts.name for one in summaries if one.facts.steps > 1 and one.facts.between_steps_ns is None]
+        warnings.append(
+            "the traces hold different numbers of steps, so the pauses between steps are left out"
+            + f", except in {listing(kept, 'and')}, which marks none" * bool(kept)
+        )
+    for summary in summaries:
+        facts, pauses_us = summary.facts, (summary.facts.between_steps_ns or 0) / 1e3 * uneven
+        time_us = (summary.duration_us - pauses_us) / facts.steps
+        row = {"name": facts.name, "origin": facts.origin, "ranks": len(summary.ranks), "steps": facts.steps}
+        row |= {key: summary.mean_us(key) / facts.steps for key in ("compute_us", "exposed_comm_us", "exposed_copy_us")}
+        row["idle_us"] = max(summary.mean_us("idle_us") - pauses_us, 0) / facts.steps
+        throughput = facts.tokens / time_us * 1e6 if facts.tokens and time_us else None
+        values = {"time": time_us or None, "throughput": throughput, "memory": facts.peak_memory_bytes}
+        value, base = values[metric], traces[0]["value"] if traces else values[metric]
+        ratio = value / base if value and base else None
+        gain = ratio and (ratio if metric == "throughput" else 1 / ratio)
+        figures = {"time_us": time_us, "tokens_per_s": throughput, "peak_memory_bytes": facts.peak_memory_bytes}
+        traces.append(row | figures | {"value": value, "speedup": gain, "change": None if ratio is None else ratio - 1})
+    worse = (-row["change"] if metric == "throughput" else row["change"] for row in traces if row["change"] is not None)
+    return Comparison(
+        metric,
+        tuple(traces),
+        tuple(
+            row
+            for number in range(1, len(summaries))
+            for row in _changes(summaries[0], summaries[number], number)[:top]
+        ),
+        fail_over is not None and any(100 * share > fail_over + 1e-9 for share in worse),
+        tuple(warnings),
+    )
+
+
+def _changes(first: Summary, other: Summary, number: int) -> list[Row]:
+    def times_us(summary: Summary, key: str) -> dict[str, float]:
+        per = 1e3 * len(summary.ranks) * summary.facts.steps
+        return {name: totals.time_ns / per for name, totals in summary.by(key, (*WORK, "copy", "memset"))}
+
+    shared = times_us(first, "name").keys() & times_us(other, "name").keys()
+    by_class = first.facts.synthetic != other.facts.synthetic or not shared
+    before, after = (times_us(summary, "op_class" if by_class else "name") for summary in (first, other))
+    rows = [
+        {"trace": number, "by": "class" if by_class else "kernel", "name": name}
+        | {
+            "first_us": before.get(name, 0.0),
+            "time_us": after.get(name, 0.0),
+            "change_us": after.get(name, 0.0) - before.get(name, 0.0),
+        }
+        for name in before | after
+    ]
+    return sorted((row for row in rows if row["change_us"] or by_class), key=lambda row: -abs(float(row["change_us"])))

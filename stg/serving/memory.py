@@ -1,0 +1,105 @@
+"""A replica's memory: what is fixed, and the room that leaves for the cache."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from stg.model.graph import Tensor
+from stg.model.model import Layer
+from stg.serving.cache import BLOCK_TOKENS, Kept, kept_by
+from stg.serving.deployment import Deployment
+from stg.serving.passes import Shape
+from stg.synth.pieces import Blocks
+from stg.units import bytes_of, round_up
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    weights_bytes: int
+    activations_bytes: int
+    runtime_bytes: int
+    kept: list[Kept]
+
+    def request_bytes(self, tokens: int) -> int:
+        return sum(one.bytes_at(tokens) for one in self.kept)
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weights_bytes + self.activations_bytes + self.runtime_bytes
+
+
+class ReplicaMemory:
+    def __init__(self, deployment: Deployment, blocks: Callable[[Shape], Blocks]) -> None:
+        self.deployment, self.setup, self.request, self.blocks = (
+            deployment,
+            deployment.setup,
+            deployment.request,
+            blocks,
+        )
+
+    @cached_property
+    def stages(self) -> list[StageMemory]:
+        """An engine sets room aside for its largest pass, and gives the cache the rest."""
+        setup, framework = self.setup, self.request.framework
+        sequences = max(min(framework.max_sequences, self.deployment.chunk), self.deployment.batch)
+        blocks = self.blocks(Shape(sequences, -(-self.deployment.chunk // sequences), 0, True))
+        held = {
+            block: {
+                tensor: bytes_of(setup.local_elements(tensor.dims, value.layout), lowered.widths.dtype(value))
+                for tensor, value in lowered.sharded.parameters.items()
+            }
+            for block, lowered in blocks.items()
+        }
+        kept = {block: [one for op in block.ops if any(one := kept_by(setup, block, op))] for block in blocks}
+        return [
+            StageMemory(
+                sum(
+                    size
+                    for layer in layers
+                    for tensor, size in held[layer.block].items()
+                    if not self._is_shared(layer, tensor, layers)
+                ),
+                max(
+                    blocks[layer.block].pieces["forward"].footprint.peak_bytes + blocks[layer.block].output_bytes
+                    for layer in layers
+                ),
+                round(framework.runtime_memory * 2**30),
+                [one for layer in layers for one in kept[layer.block]],
+            )
+            for layers in setup.stages
+        ]
+
+    def _is_shared(self, layer: Layer, tensor: Tensor, layers: Sequence[Layer]) -> bool:
+        owner = self.setup.model.ties.get((layer.name, tensor))
+        return owner is not None and any(other.name == owner[0] for other in layers)
+
+    @property
+    def request_tokens(self) -> int:
+        request = self.request
+        return round_up(request.prompt_len + request.output_len * (request.job.mode != "prefill"), BLOCK_TOKENS)
+
+    @property
+    def budget_bytes(self) -> int:
+        return int(self.request.topology.device.memory_bytes * self.request.job.memory_fraction)
+
+    @cached_property
+    def capacity(self) -> float:
+        """The requests that one replica's cache holds."""
+        rooms = ((self.budget_bytes - one.fixed_bytes, one.request_bytes(self.request_tokens)) for one in self.stages)
+        return max(min(room / size if size else 2**30 * (room >= 0) for room, size in rooms), 0)
+
+    @property
+    def cache_blocks(self) -> int | None:
+        """Those that one replica has room for, each of them in all layers. None for a model with no cache."""
+        sizes = ((one, BLOCK_TOKENS * sum(kept.token_bytes for kept in one.kept)) for one in self.stages)
+        return min((max(self.budget_bytes - one.fixed_bytes, 0) // size for one, size in sizes if size), default=None)
+
+    @property
+    def parts_bytes(self) -> dict[str, int]:
+        """Of the fullest stage, with the part of the cache that this batch fills."""
+        stages = (
+            {"weights": one.weights_bytes, "kv_cache": self.deployment.batch * one.request_bytes(self.request_tokens)}
+            | {"activations": one.activations_bytes, "runtime": one.runtime_bytes}
+            for one in self.stages
+        )
+        return max(stages, key=lambda parts: sum(parts.values()))
