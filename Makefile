@@ -8,11 +8,13 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check --quiet
 demo: $(VENV)/.stg
 	$(BIN)/stg generate --model llama3-70b --gpus 72
 
+# Many tests start the command. Where PYTHONDONTWRITEBYTECODE is set, each would compile it again.
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q stg
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test-torch: $(VENV)/.torch
-	$(BIN)/python -m pytest -m torch
+	$(BIN)/python -m pytest -m torch --numprocesses 2
 
 test-browser: $(VENV)/.browser
 	$(BIN)/python -m pytest -m browser
@@ -23,14 +25,13 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy --strict stg
 	$(BIN)/lint-imports
 
-# Installs a built wheel in a clean environment, and runs the walkthroughs outside the checkout.
+# Installs a built wheel in a clean environment, and runs the commands of the docs outside the checkout.
 test-wheel: $(VENV)/.stg
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	$(PIP) wheel --no-deps --wheel-dir "$$work" .; \
 	$(PYTHON) -m venv "$$work/venv"; \
 	"$$work/venv/bin/pip" --disable-pip-version-check --quiet install "$$work"/stg-*.whl; \
-	cd "$$work"; PATH="$$work/venv/bin:$$PATH"; stg examples; stg estimate --config examples/job.yaml; \
-	venv/bin/python "$(CURDIR)/tests/walkthroughs.py" >/dev/null; test -x racks/run.sh
+	cd "$$work"; PATH="$$work/venv/bin:$$PATH" python "$(CURDIR)/tests/run_docs.py"
 
 $(VENV)/.stg: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

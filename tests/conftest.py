@@ -1,8 +1,15 @@
+import gc
 import itertools
 
 import pytest
 
 import stg
+
+
+def pytest_collection_finish():
+    """As the command does. Otherwise a third of the time goes to collecting next to nothing."""
+    gc.freeze()
+    gc.set_threshold(200_000)
 
 
 @pytest.fixture

@@ -2,15 +2,16 @@
 
 import json
 import re
-import shlex
 import subprocess
 import sys
 
 import pytest
 import sympy
+import typer
 from support import ROOT, TINY_FLAGS, run_stg
 
 import stg
+from stg.cli.main import app
 
 
 def test_generate_ends_with_the_plan_and_how_to_run_it(tmp_path):
@@ -92,17 +93,26 @@ def test_help_imports_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
 
 
-def documented_commands():
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), *sorted((ROOT / "examples").glob("*.*"))]
-    return {page.name: re.findall(r"(?m)^#? {3,}stg (\w.*)$", page.read_text()) for page in pages}
+def test_every_command_has_an_example_in_its_help_and_takes_json():
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"Example: stg {name}" in command.epilog
+        assert any("--json" in parameter.opts for parameter in command.params)
 
 
-@pytest.mark.parametrize(("page", "commands"), [entry for entry in documented_commands().items() if entry[1]])
-def test_the_commands_in_the_docs_run(tmp_path, page, commands):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for command in commands:
-        run = run_stg(*shlex.split(command), cwd=tmp_path)
-        assert run.returncode == 0, f"{page}: stg {command}\n{run.stderr}"
+def test_the_api_page_lists_the_public_names_and_no_others():
+    page = (ROOT / "docs/python.md").read_text()
+    functions = {name for name in stg.__all__ if name[0].islower()}
+    assert set(re.findall(r"(?m)^\| `(\w+)\(", page)) == functions
+    assert all(getattr(stg, name) and name in page for name in stg.__all__)
+
+
+def test_the_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text(errors="replace"))
+            anchors = {re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings}
+            assert not anchor or anchor in anchors, f"{page.name}: {target}#{anchor}"
 
 
 def test_the_python_example_runs(tmp_path):

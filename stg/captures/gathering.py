@@ -17,6 +17,7 @@ from stg.captures.recording import Activity, Recording, Step
 from stg.errors import InputError, listing
 from stg.trace.trace import Progress
 
+_OPS_PER_COLLECTION = 20_000
 _STEP = re.compile(r"(?:ProfilerStep#|step[ _#]*|iteration[ _#]*)(\d{1,9})", re.IGNORECASE)
 
 
@@ -27,6 +28,7 @@ def recordings(paths: Sequence[Path], step: int | None, progress: Progress | Non
     timed = [file for file in files if file.kind != "host"]
     leading, unpaired = timed or hosts, hosts if timed else []
     taken: dict[int, Path] = {}
+    uncollected_ops = 0
     for done, file in enumerate(leading, 1):
         with _without_collection():
             found = _read(file)
@@ -41,10 +43,13 @@ def recordings(paths: Sequence[Path], step: int | None, progress: Progress | Non
                 attribute(recording)
             if step is not None:
                 _keep_step(recording, step)
+            uncollected_ops += len(recording.ops)
             yield recording
             del recording
-        if done < len(leading):
-            gc.collect()  # ops and their children refer to each other
+        # Ops and their children refer to each other. A collection walks the caller's objects too, so is not cheap.
+        if done < len(leading) and uncollected_ops > _OPS_PER_COLLECTION:
+            gc.collect()
+            uncollected_ops = 0
         if progress:
             progress(done, len(leading))
     if unpaired:
