@@ -1,8 +1,8 @@
 """Says of each activity what launched it, and so what it is."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from heapq import merge
+from collections.abc import Hashable
+from operator import attrgetter
 
 from stg.captures.calls import BACKENDS, RECORD, describe, is_communication_kernel, is_communication_op, operation_named
 from stg.captures.op_costs import class_of, cost_of, has_shape_cost
@@ -14,8 +14,8 @@ COMMUNICATION = "communication"
 def nest(recording: Recording) -> None:
     """Find the innermost op around each op and each runtime call."""
     open_ops: dict[Hashable, list[Op]] = defaultdict(list)
-    events: list[Sequence[Op | RuntimeCall]] = [recording.ops, recording.runtime_calls]
-    for event in merge(*events, key=lambda event: event.start_ns):
+    events: list[Op | RuntimeCall] = [*recording.ops, *recording.runtime_calls]
+    for event in sorted(events, key=attrgetter("start_ns")):
         stack = open_ops[event.thread]
         # Old traces round to microseconds, so an inner event can seem to end just after the outer.
         while stack and (stack[-1].end_ns < event.end_ns - 1000 or stack[-1].end_ns <= event.start_ns < event.end_ns):

@@ -132,25 +132,30 @@ class _BlockParser:
 
     def order(self, calls: dict[str, ast.Call]) -> list[str]:
         """The steps as written, except that each follows what it reads."""
-        import networkx
+        position = {name: index for index, name in enumerate([*self.tensors, *calls])}
+        reads = [(name, step) for step, call in calls.items() for name in _references(call)]
+        for name, step in reads:
+            if name not in position:
+                raise fault(self.spec.forward[step], f"{step}: {unknown('tensor', name, position)}")
+        in_order = all(position[name] < position[step] for name, step in reads)
+        ordered = position if in_order else self.reordered(position, reads)
+        read = {name for name, _ in reads}
+        output = [name for name in calls if name not in read][-1:]
+        absent = [name for name, tensor in self.tensors.items() if tensor is None]
+        if unused := [name for name in position if name not in read and name not in (*output, *absent)]:
+            raise fault(unused[0], f"nothing in the block {self.name} reads {listing(unused, 'and')}")
+        return [str(name) for name in ordered if name in calls]
+
+    def reordered(self, position: dict[str, int], reads: list[tuple[str, str]]) -> list[str]:
+        import networkx  # only now, since that takes a third of a small estimate's time
 
         graph: networkx.DiGraph[str] = networkx.DiGraph()
-        graph.add_nodes_from([*self.tensors, *calls])
-        for step, call in calls.items():
-            for name in _references(call):
-                if name not in graph:
-                    raise fault(self.spec.forward[step], f"{step}: {unknown('tensor', name, graph)}")
-                graph.add_edge(name, step)
+        graph.add_nodes_from(position)
+        graph.add_edges_from(reads)
         if not networkx.is_directed_acyclic_graph(graph):
             cycle = [edge[0] for edge in networkx.find_cycle(graph)]
             raise fault(self.spec.forward[cycle[0]], f"steps read each other: {' -> '.join([*cycle, cycle[0]])}")
-        position = {name: index for index, name in enumerate(graph)}
-        output = [name for name in calls if graph.out_degree(name) == 0][-1:]
-        absent = [name for name, tensor in self.tensors.items() if tensor is None]
-        if unused := [name for name in graph if name not in (*output, *absent) and graph.out_degree(name) == 0]:
-            raise fault(unused[0], f"nothing in the block {self.name} reads {listing(unused, 'and')}")
-        ordered = networkx.lexicographical_topological_sort(graph, key=position.__getitem__)
-        return [str(name) for name in ordered if name in calls]
+        return list(networkx.lexicographical_topological_sort(graph, key=position.__getitem__))
 
     def apply(self, step: str, call: ast.Call, result: Dims | None, replicated: bool) -> Tensor | None:
         name = ast.unparse(call.func)

@@ -7,6 +7,7 @@ Dims have names and global sizes, so there is no reshape or transpose: `x[B S M]
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Literal
 
 # Every model counts its sequences in B and its positions in S. The job gives their sizes.
@@ -57,7 +58,7 @@ class Op:
     def name(self) -> str:
         return f"{self.step}.{self.direction}"
 
-    @property
+    @cached_property
     def dims(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(dim for tensor in (*self.inputs, *self.outputs) for dim in tensor.dims))
 

@@ -11,7 +11,7 @@ import numpy as np
 from stg.collectives import Collective
 from stg.model.graph import Block
 from stg.model.model import Model
-from stg.parallel.schedules import SPLIT_BACKWARD, V_SHAPED
+from stg.parallel.schedules import SPLIT_BACKWARD, V_SHAPED, ScheduleName
 from stg.parallel.stages import split_stages
 from stg.search.lowering import BACKWARD, FORWARD, HALVES, INPUTS, PAIRED, SAVED, Costs, costs_of
 from stg.synth.clock import time_passes
@@ -155,9 +155,17 @@ def pipeline_bound(setup: Setup, costs: Costs) -> PipelineBound:
 
 def memory_bounds(setup: Setup, costs: Costs, block_bytes: Ints) -> list[float]:
     """On the fullest rank, before its first backward pass. `block_bytes` has a column for each ZeRO stage."""
-    strategy, microbatches, name = setup.strategy, setup.microbatches, setup.strategy.schedule
-    pp, vpp, ranks = strategy.pp, strategy.vpp, np.arange(strategy.pp)
-    counts = _stage_counts(setup.model, pp * vpp, setup.request.job.stage_layers)
+    strategy = setup.strategy
+    counts = _stage_counts(setup.model, strategy.pp * strategy.vpp, setup.request.job.stage_layers)
+    ahead = _forwards_ahead(strategy.schedule, strategy.pp, strategy.vpp, setup.microbatches)
+    stages = counts @ block_bytes + (ahead * (counts @ costs[:, SAVED]))[:, None]
+    return list(_by_rank(setup, stages).max(axis=0))
+
+
+@lru_cache(maxsize=4096)
+def _forwards_ahead(name: ScheduleName, pp: int, vpp: int, microbatches: int) -> Ints:
+    """By stage: the forward passes that it has run when its rank starts a backward pass."""
+    ranks = np.arange(pp)
     if name in V_SHAPED:
         ahead = 2 * pp - 1 - np.arange(2 * pp) + (np.arange(2 * pp) >= pp)
     elif name == "interleaved":
@@ -165,8 +173,7 @@ def memory_bounds(setup: Setup, costs: Costs, block_bytes: Ints) -> list[float]:
         ahead = (passes // (vpp * pp) * pp + np.clip(passes % (vpp * pp) - chunks * pp, 0, pp)).ravel()
     else:
         ahead = np.full(pp, microbatches) if name == "gpipe" else pp - ranks
-    stages = counts @ block_bytes + (np.minimum(ahead, microbatches) * (counts @ costs[:, SAVED]))[:, None]
-    return list(_by_rank(setup, stages).max(axis=0))
+    return ints(np.minimum(ahead, microbatches))
 
 
 def _by_rank(setup: Setup, stages: Costs) -> Costs:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from stg.model.graph import Role
 from stg.parallel.steps import Compute, Phase, Reshard, Shift, Step, Value
@@ -16,7 +17,7 @@ class Kernel:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Such as `attn.q+k+v.dgrad`."""
         first = self.parts[0].op

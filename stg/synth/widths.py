@@ -5,6 +5,7 @@ itself narrow if only such products read it, directly or through a tensor-parall
 """
 
 from collections import defaultdict
+from functools import cache
 
 from stg.collectives import Collective
 from stg.model.graph import Role
@@ -16,6 +17,7 @@ from stg.units import bytes_of
 class Widths:
     def __init__(self, setup: Setup, sharded: ShardedBlock, inner: bool) -> None:
         self.setup = setup
+        self.elements = cache(lambda value: setup.local_elements(value.tensor.dims, value.layout))
         self.narrow_steps: set[Step] = set()
         self.narrow: set[Value] = set()
         self.kept_narrow: set[Value] = set()  # these may come wide, but only their casts are kept
@@ -56,7 +58,7 @@ class Widths:
     def kept_bytes(self, value: Value) -> int:
         if value not in self.kept_narrow:
             return self.bytes(value)
-        return bytes_of(self.setup.local_elements(value.tensor.dims, value.layout), self.setup.request.job.dtype)
+        return bytes_of(self.elements(value), self.setup.request.job.dtype)
 
     def bytes(self, value: Value, reader: Step | None = None) -> int:
-        return bytes_of(self.setup.local_elements(value.tensor.dims, value.layout), self.dtype(value, reader))
+        return bytes_of(self.elements(value), self.dtype(value, reader))

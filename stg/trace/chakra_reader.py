@@ -60,7 +60,7 @@ def read_chakra(content: bytes, rank: int) -> RankFile:
     ids, names, micros, deps = [], [], [], []
     for first, nodes in _batches(content, bounds):
         for number, node in enumerate(nodes, first):
-            key = (node.type, *node.attr)
+            key = (node.type, *node.attr[:])  # protobuf slices a repeated field faster than it iterates over one
             try:
                 described.append(describer.known.get(key) or describer.describe(key))
             except (DecodeError, ValueError):
@@ -68,7 +68,7 @@ def read_chakra(content: bytes, rank: int) -> RankFile:
             ids.append(node.id)
             names.append(node.name)
             micros.append(node.duration_micros)
-            deps.append((*node.data_deps, *node.ctrl_deps))
+            deps.append(node.data_deps[:] + node.ctrl_deps[:])
     if micros and sum(micros) > _MAX_MICROS:
         raise UnreadableError(bounds[micros.index(max(micros))], f"a duration of {max(micros):,} us is not credible")
     in_file = np.array(ids, np.uint64)
