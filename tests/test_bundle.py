@@ -173,7 +173,7 @@ def test_a_signal_keeps_the_earlier_bundle(tmp_path, generate, number):
 
 @pytest.mark.parametrize(
     ("finished", "status", "verdict"),
-    [([0, 1], 0, "All 2 ranks finished. The step took 5.000000 s."), ([1, 1], 1, "Only 1 of 2 ranks finished.")],
+    [([0, 1], 0, "All 2 ranks finished. The traces took 5.000000 s."), ([1, 1], 1, "Only 1 of 2 ranks finished.")],
 )
 def test_run_sh_judges_by_the_log_not_by_the_exit_status(tmp_path, finished, status, verdict):
     output = stg.generate(**tiny(gpus=2), output=tmp_path / "a b; $(c)").output

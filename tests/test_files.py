@@ -76,6 +76,66 @@ def test_an_unknown_or_repeated_key_is_named_with_its_line(tmp_path, kind, line,
         step_time_s(kind, tmp_path / "in.yaml")
 
 
+@pytest.mark.parametrize(("key", "message"), [("seq_lenn", "Did you mean 'seq_len'"), ("gpus", "given twice")])
+def test_so_is_a_key_of_a_json_file(tmp_path, key, message):
+    lines = ['{"model": "gpt2", "gpus": 2,', '"set": {"a\\"}:": "{",', '"b": 1},', f'"{key}"', ": 1}"]
+    (tmp_path / "in.json").write_text("\n".join(lines))
+    with pytest.raises(stg.InputError, match=rf"in\.json, line 4: .*{message}"):
+        stg.estimate(tmp_path / "in.json")
+
+
+@pytest.mark.parametrize(
+    ("kind", "line", "message"),
+    [
+        ("sweep", "  vocab: [512, 1,800]", "the comma of 1,800 ends a value. Write 1_800"),
+        ("sweep", "  vocab: [32,000]", "Write 32_000"),
+        ("job", "set: {topology.scale_up.bandwidth: 1,800 GB/s}", "Write 1_800 GB/s"),
+        ("job", "layers: 4", "goes under `set`"),
+        ("job", "grid: {tp: [1]}", "is a sweep"),
+    ],
+)
+def test_an_ordinary_slip_is_refused_with_its_cause(tmp_path, kind, line, message):
+    (tmp_path / "in.yaml").write_text(CLEAN[kind] + line)
+    with pytest.raises(stg.InputError, match=message):
+        step_time_s(kind, tmp_path / "in.yaml")
+
+
+def test_a_list_without_spaces_is_a_list(tmp_path):
+    (tmp_path / "in.yaml").write_text("base: {model: gpt2, gpus: 1, tp: 1}\ngrid: {seq_len: [64,128,256,1024]}")
+    rows = stg.sweep(tmp_path / "in.yaml", output=tmp_path / "out", workers=1).rows
+    assert [row["seq_len"] for row in rows] == [64, 128, 256, 1024]
+
+
+def test_a_greek_mu_a_decimal_choice_and_an_underscore_in_a_flag():
+    job = ["estimate", "--model", "gpt2", "--gpus", 2, "--tp", 2, "--json", "--set"]
+    clean = run_stg(*job, "topology.scale_up.latency=5", "--seq-len", 64, "--zero", 3)
+    typed = run_stg(*job, "topology.scale_up.latency=5 \u03bcs", "--seq_len", 64, "--zero", "3.0")
+    assert json.loads(typed.stdout)["step_time_s"] == json.loads(clean.stdout)["step_time_s"]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("scale_up.bandwidth", 450e9),
+        ("device.memory", 80e9),
+        ("device.memory_bandwidth", 3.35),
+        ("scale_up.latency", 1e-6),
+    ],
+)
+def test_a_number_in_the_wrong_unit_gets_a_warning(key, value):
+    (warning,) = stg.estimate(model="gpt2", gpus=2, tp=2, set={f"topology.{key}": value}).warnings
+    assert warning.startswith(f"the topology's {key} is")
+
+
+def test_a_file_with_a_presets_name_does_not_turn_into_the_preset(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gpt2.yaml").write_text("extends: gpt2\nsizes: {layers: 1}")
+    (tmp_path / "nvl72.yaml").write_text(CLEAN["topology"].replace("name: ", "description: ", 1))
+    first = stg.estimate(model="gpt2.yaml", topology="nvl72.yaml", gpus=2, tp=2)
+    assert (first.job["model"], first.job["topology"]) == ("gpt2.yaml", "nvl72.yaml")
+    assert stg.estimate(**first.job).step_time_s == first.step_time_s
+
+
 SHIPPED = {
     "spec": ["model_specs/**/*.yaml", "examples/tiny-lm.yaml", "examples/parallel-block.yaml"],
     "topology": ["topologies/*.yaml", "examples/oversubscribed.yaml"],

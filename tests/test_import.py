@@ -307,6 +307,10 @@ def test_a_step_has_the_kernels_that_it_launched(tmp_path, imported):
         trace.kernel(f"of{step}", 100 * step + 120, 10, launch=100 * step + 5)
     nodes = read_nodes(imported(trace.save(tmp_path / "in.json"), step=5).output, 0)
     assert [node.name for node in nodes] == ["of5"]
+    both = imported(tmp_path / "in.json")
+    assert "the bundle holds 2 steps; --step N picks one" in both.notes
+    assert "this is the time of 2 captured steps" in [one.message for one in stg.simulate(both.output).findings]
+    assert "--topology is left out" in stg.report(both.output, topology="dgx-h100").warnings[0]
     with pytest.raises(stg.InputError, match="its steps are 4 and 5"):
         imported(tmp_path / "in.json", step=1)
 

@@ -194,6 +194,13 @@ def test_a_group_file_is_needed_only_where_groups_are_named(tmp_path):
         assert codes(tmp_path) == expected
 
 
+def test_a_network_file_whose_lines_end_in_cr(tmp_path):
+    network = write_bundle(tmp_path, both(collective())) / "network.yml"
+    network.write_bytes(network.read_bytes().replace(b"\n", b"\r"))
+    assert codes(tmp_path) == ["bad-settings"]
+    assert not ASTRA_SIM or not really_finishes(tmp_path)
+
+
 def test_a_path_that_astra_sim_takes_for_no_file(tmp_path):
     assert codes(write_bundle(tmp_path / "nonempty", both(collective()))) == ["empty-in-path"]
     ours = stg.generate(**tiny(gpus=2, dp=2), output=tmp_path / "empty").output

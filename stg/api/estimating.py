@@ -12,6 +12,7 @@ from stg.api import PathName
 from stg.api.serving import serving_figures, serving_warnings
 from stg.errors import InputError, listing
 from stg.hardware.placement import place
+from stg.hardware.topology import doubtful_units
 from stg.inputs.checked import plain_key
 from stg.search.choice import Choice, choose
 from stg.serving.service import Service
@@ -74,6 +75,7 @@ def summarise(choice: Choice) -> Estimate:
         figures, warnings = serving_figures(prediction), [*serving_warnings(prediction)]
     else:
         figures, warnings = _training_figures(prediction), [*_warnings(prediction), *_tight_fit(choice, prediction)]
+    warnings += [*doubtful_units(request.topology), *_spare_domains(choice), *_idle_changes(prediction.setup)]
     return Estimate(
         job=prediction.job_document(),
         parameters=request.model.parameter_count,
@@ -82,7 +84,7 @@ def summarise(choice: Choice) -> Estimate:
         device_memory_bytes=request.topology.device.memory_bytes,
         plan_reason=_reason(choice),
         placement=_placement_text(prediction.setup),
-        warnings=(*warnings, *_spare_domains(choice), *_idle_changes(prediction.setup)),
+        warnings=tuple(warnings),
         **figures,
     )
 

@@ -15,6 +15,8 @@ HOST_BOUND = 0.9
 
 def import_notes(result: Import) -> Iterator[str]:
     counts, sources = result.counts, {one.source for one in result.captured}
+    if result.steps > 1:
+        yield f"the bundle holds {result.steps} steps; --step N picks one"
     if counts["host ops"]:
         ways = listing(dict.fromkeys(one.linked_by for one in result.captured if one.linked_by), "and") or "no means"
         share = counts["linked ops"] / counts["host ops"]

@@ -1,5 +1,6 @@
 """`stg.simulate`."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from stg.astra.inspection import inspect
 from stg.astra.node_checks import MEMORY_KINDS
 from stg.astra.runner import Log, run_astra_sim
 from stg.astra.workload import GROUPS, MEMORY, Workload
+from stg.bundle.outline import read_outline
 from stg.errors import InputError, listing
 from stg.inputs.checked import Seconds, checked_option
 from stg.inputs.rank_ranges import parse_ranks, ranks_text
@@ -57,7 +59,7 @@ def simulate(
     astra_sim: PathName | None = None,
     timeout_s: float | str | None = None,
     timeline: PathName | None = None,
-    timeline_ranks: str | None = None,
+    timeline_ranks: str | Iterable[int] | None = None,
     **options: Unpack[BundleOptions],
 ) -> Simulation:
     """Run any Chakra bundle under ASTRA-sim's rules, or in the real binary that `astra_sim` names."""
@@ -91,6 +93,9 @@ def simulate(
 
 def _result(workload: Workload, simulator: str, ranks: list[RankTime], findings: list[Finding]) -> Simulation:
     system, time_ns = workload.settings.system, max((rank.finish_ns for rank in ranks), default=None)
+    with suppress(InputError):  # the time does not depend on the manifest
+        if ranks and (imported := read_outline(workload.folder).imported) and imported.steps > 1:
+            findings = [*findings, note("several-steps", f"this is the time of {imported.steps} captured steps")]
     return Simulation(bool(ranks), time_ns, tuple(ranks), tuple(findings), simulator, system.mode if system else None)
 
 
@@ -105,10 +110,11 @@ def _require_settings(workload: Workload) -> None:
         )
 
 
-def _save_timeline(path: Path, trace: Trace, run: Run, chosen: str | None) -> list[Finding]:
+def _save_timeline(path: Path, trace: Trace, run: Run, chosen: str | Iterable[int] | None) -> list[Finding]:
     ranks, notes = list(range(trace.ranks)), []
     if chosen is not None:
-        ranks = parse_ranks(chosen, trace.ranks, "--timeline-ranks")
+        text = chosen if isinstance(chosen, str) else ",".join(map(str, chosen))
+        ranks = parse_ranks(text, trace.ranks, "--timeline-ranks")
     elif trace.nodes > MAX_TIMELINE_NODES:
         firsts = sorted(int(cohort.ranks[0]) for cohort in trace.cohorts)
         room = max(1, MAX_TIMELINE_NODES // max(len(cohort.template) for cohort in trace.cohorts))

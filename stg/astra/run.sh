@@ -57,5 +57,5 @@ awk -v ranks="$ranks" '
             printf "Only %d of %d ranks finished.\n", finished, ranks
             exit 1
         }
-        printf "All %d ranks finished. The step took %.6f s.\n", ranks, longest / 1e9
+        printf "All %d ranks finished. The traces took %.6f s.\n", ranks, longest / 1e9
     }' log/run.log

@@ -87,10 +87,13 @@ def _usual_files(folder: Path, prefix: str) -> dict[str, Path]:
 
 def _encoding_faults(paths: Mapping[str, Path]) -> list[Finding]:
     faults = []
-    for path in (path for option, path in paths.items() if option != NETWORK):
+    for option, path in paths.items():
         with path.open("rb") as file:
-            if b"\0" in file.read(4):
-                faults.append(error("bad-settings", f"{path.name} is UTF-16, but ASTRA-sim reads JSON as UTF-8 only"))
+            head = file.read(4096)
+        if option != NETWORK and b"\0" in head[:4]:
+            faults.append(error("bad-settings", f"{path.name} is UTF-16, but ASTRA-sim reads JSON as UTF-8 only"))
+        elif option == NETWORK and b"\r" in head and b"\n" not in head:
+            faults.append(error("bad-settings", f"the lines of {path.name} end in CR, but ASTRA-sim needs LF or CRLF"))
     return faults
 
 

@@ -38,7 +38,7 @@ def check_target(output: Path, size_bytes: int, files: int) -> None:
     if needed > free:
         raise InputError(
             f"the bundle needs {disk_text(needed)}, but the disk of {output} has {disk_text(free)} free. "
-            "Free some room, choose another -o, or use a smaller --global-batch."
+            "Free some room, choose another -o, or ask for fewer GPUs or a smaller batch."
         )
     if disk.f_files and files > disk.f_favail:
         raise InputError(f"the bundle has {files:,} files, but the disk of {output} can take {disk.f_favail:,} more")

@@ -61,6 +61,8 @@ def output_of(name: str | None, file: Path | None, as_json: bool, inputs: Sequen
         raise InputError(
             f"--format must be {'json with --json' if as_json else 'text, json, html or csv'}, not {name!r}"
         )
+    if ending in ("pdf", "png", "svg", "xlsx") and not name:
+        raise InputError(f"stg does not write {ending.upper()}. End -o with .txt, .json, .html or .csv.")
     if file and (file.is_dir() or not file.absolute().parent.is_dir()):
         raise InputError(f"cannot write {file}: -o takes a file in a folder that exists")
     if file and file.exists() and any(_is_read(file.resolve(), path.resolve()) for path in inputs):

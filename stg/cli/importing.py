@@ -47,7 +47,8 @@ def show_import(result: "stg.Imported", as_json: bool) -> None:
         return show_json(result)
     rows = [("Captured", f"rank {ranks_text(list(result.captured_ranks), 6)}")]
     if result.span_ns and result.replay_ns:
-        rows.append(("Span", f"{time_text(result.span_ns)} captured, {time_text(result.replay_ns)} replayed"))
+        replayed = f"{time_text(result.replay_ns)} replayed with the collectives' captured times"
+        rows.append(("Span", f"{time_text(result.span_ns)} captured, {replayed}"))
     rows += [("" if number else "Notes", note) for number, note in enumerate(result.notes)]
     rows += [
         (

@@ -14,7 +14,7 @@ EXAMPLE = "stg kernels --model llama3-8b --gpus 1 --mode decode --batch 32 -o ro
 @takes_job
 def command(
     job: dict[str, Any],
-    profile: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="From Nsight Compute, not a job.")] = None,
+    profile: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A job, or from Nsight Compute.")] = None,
     form: FormatFlag = None,
     file: FileFlag = None,
     as_json: JsonFlag = False,

@@ -47,9 +47,8 @@ def command(
         for line in finding_lines(result.findings):
             tell(line)
         by = "ASTRA-sim" if result.simulator == "astra-sim" else "stg's engine"
-        show(
-            f"Step time {time_text(result.time_ns)}: {counted(len(result.ranks), 'rank')}, {result.mode} mode, by {by}"
-        )
+        what = "Time" if any(finding.code == "several-steps" for finding in result.findings) else "Step time"
+        show(f"{what} {time_text(result.time_ns)}: {counted(len(result.ranks), 'rank')}, {result.mode} mode, by {by}")
         show(*_rank_lines(result))
         if timeline:
             show(f"Wrote {timeline}, which ui.perfetto.dev opens")

@@ -1,16 +1,17 @@
 """A cluster's hardware: one kind of device, and tiers of links from the fastest outwards."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from stg.errors import InputError
 from stg.inputs.checked import Count, SchemaVersion, Share, convert
 from stg.inputs.documents import read_document
-from stg.inputs.presets import find, preset_paths
+from stg.inputs.presets import find, own_name, preset_paths
 from stg.units import rate_name
 
 Bandwidth = Annotated[float, Meta(ge=1e-3, le=1e12, extra={"unit": "GB/s"})]
@@ -103,6 +104,23 @@ class Topology(Struct, frozen=True, kw_only=True):
         return self.tiers[: max(rings, 1)]
 
 
+def doubtful_units(topology: Topology) -> Iterator[str]:
+    """Bare numbers that look as if meant in another unit. They stand, since ideal hardware is a fair question."""
+    device = topology.device
+    rates = [(f"device.tflops.{name}", rate) for name, rate in asdict(device.tflops).items() if rate]
+    usual = [
+        ("device.memory", device.memory, "GiB", 0, 1e6),
+        ("device.memory_bandwidth", device.memory_bandwidth, "GB/s", 20, 1e7),
+        ("device.host_bandwidth", device.host_bandwidth, "GB/s", 0, 1e7),
+        *((key, rate, "TFLOP/s", 0, 1e8) for key, rate in rates),
+        *((f"{tier.name}.bandwidth", tier.bandwidth, "GB/s", 0, 1e7) for tier in topology.tiers),
+        *((f"{tier.name}.latency", tier.latency, "us", 1e-3, 1e6) for tier in topology.tiers),
+    ]
+    for key, value, unit, least, most in usual:
+        if value and not least <= value <= most:
+            yield f"the topology's {key} is {value:g} {unit}. If you meant another unit, write it after the number."
+
+
 def topology_presets() -> dict[str, Path]:
     return preset_paths("topologies")
 
@@ -111,7 +129,7 @@ def load_topology(name: str) -> Topology:
     path = find(name, "topology", topology_presets())
     document: dict[str, Any] = read_document(path)
     topology = convert(document, Topology, str(path))
-    return replace(topology, name=topology.name or path.stem)
+    return replace(topology, name=own_name(topology.name or path.stem, path, topology_presets()))
 
 
 _PRESET_OF_DEVICE = {

@@ -89,7 +89,7 @@ def _convert(value: Any, info: inspect.Type, key: Text, extra: dict[str, Any] | 
             return flag
         case inspect.LiteralType():
             for choice in info.values:
-                if plain_key(choice) == plain_key(value):
+                if plain_key(choice) == plain_key(value) or choice == parse_number(value):
                     return choice
             raise fault(key, f"{key} must be {listing(info.values)}, not {_shown(value)}")
     return Text(str(value).strip(), getattr(value, "place", key.place))

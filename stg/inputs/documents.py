@@ -6,7 +6,10 @@ unless a flag is expected.
 
 import codecs
 import json
+import re
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -84,14 +87,29 @@ def parse_document(text: str, path: Path, suffix: str) -> dict[str, Any]:
     return document
 
 
+def _key_lines(text: str) -> Iterator[list[int]]:
+    """Of each JSON object, in the order in which they close. The json module keeps no places."""
+    open_objects: list[list[int]] = []
+    line, position = 1, 0
+    for token in re.finditer(r'[{}]|"(?:[^"\\]++|\\.)*+"(\s*+:)?', text):
+        if token[0] == "{":
+            open_objects.append([])
+        elif token[0] == "}":
+            yield open_objects.pop()
+        elif token[1]:
+            line, position = line + text.count("\n", position, token.start()), token.start()
+            open_objects[-1].append(line)
+
+
 def _parse_json(text: str, path: Path) -> Any:
-    place = str(path)
+    key_lines = _key_lines(text)
 
     def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
-        for key, value in pairs:
+        for (key, value), line in zip(pairs, next(key_lines), strict=True):
+            place = f"{path}, line {line}"
             if key in result:
-                raise InputError(f"{path}: the key {key!r} is given twice")
+                raise InputError(f"{place}: the key {key!r} is given twice")
             result[Text(key, place)] = Text(value, place) if isinstance(value, str) else value
         return result
 
@@ -149,6 +167,19 @@ def _parse_yaml(text: str, path: Path) -> Any:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
 
 
+def _split_number(node: yaml.CollectionNode) -> str | None:
+    """One such as `1,024`. `[64,128]` is a list, so that takes a leading zero, or spaces after the other commas."""
+    if isinstance(node, yaml.MappingNode):
+        neighbours = [(one[1], other[0]) for one, other in pairwise(node.value)]
+    else:
+        neighbours = list(pairwise(node.value))
+    tight = [(one, other) for one, other in neighbours if other.start_mark.index - one.end_mark.index == 1]
+    joined = (f"{one.value},{other.value}" for one, other in tight if one.id == other.id == "scalar")
+    numbers = [text for text in joined if re.fullmatch(r"[0-9]{1,3},[0-9]{3}([^0-9].*)?", text)]
+    stand_out = isinstance(node, yaml.MappingNode) or len(numbers) == len(tight) < len(neighbours)
+    return next((text for text in numbers if stand_out or ",0" in text), None)
+
+
 class _YamlValues:
     """Counts the values it builds, since aliases can make a small file expand without bound."""
 
@@ -163,6 +194,11 @@ class _YamlValues:
             raise _TooManyValuesError
         if depth > MAX_DEPTH:
             raise InputError(f"{place}: nested more than {MAX_DEPTH} levels deep")
+        if isinstance(node, yaml.CollectionNode) and node.flow_style and (number := _split_number(node)):
+            raise InputError(
+                f"{place}: between brackets, the comma of {number} ends a value. Write {number.replace(',', '_')}, "
+                "or put a space after it."
+            )
         if isinstance(node, yaml.SequenceNode):
             return [self.value(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.MappingNode):

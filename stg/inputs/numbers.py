@@ -38,7 +38,7 @@ def parse_number(value: object, unit: str = "") -> Fraction | None:
     """The value in `unit`, or None if it is not a number in a unit of that kind."""
     if isinstance(value, bool):
         return None
-    match = _NUMBER.fullmatch(str(value).strip())
+    match = _NUMBER.fullmatch(str(value).strip().replace("\u03bc", "\u00b5"))  # Greek mu, for the micro sign
     if match is None:
         return None
     worth = _UNITS.get(unit, {}).get(match[2]) if match[2] else Fraction(1)

@@ -41,6 +41,12 @@ def find(name: str, what: str, presets: Mapping[str, Path], beside: Path = Path(
     raise fault(name, unknown(what, name, presets))
 
 
+def own_name(name: str, path: Path, presets: Mapping[str, Path]) -> str:
+    """What the file at `path` goes by. Under a preset's name, a job that is run again would get the preset."""
+    taken = any(plain_key(preset) == plain_key(name) and file != path for preset, file in presets.items())
+    return name + ("/" if path.is_dir() else path.suffix or ".yaml") if taken else name
+
+
 def with_changes(struct: S, changes: Mapping[str, Any], what: str) -> S:
     """Apply `{"device.memory": 96}` and check the result. A list's items go by their `name`."""
     if not changes:

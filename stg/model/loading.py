@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stg.errors import unknown
 from stg.inputs.checked import convert, plain_key, to_document
 from stg.inputs.documents import Text, fault, read_document
-from stg.inputs.presets import find, preset_paths
+from stg.inputs.presets import find, own_name, preset_paths
 from stg.model.huggingface import download_config, is_hub_id, spec_from_config
 from stg.model.spec import BlockSpec, Spec, StackEntry
 
@@ -27,7 +27,8 @@ def load_spec(name: str) -> Spec:
     """A preset, a spec file, or a Hugging Face `config.json`, its folder or its hub id. It extends nothing."""
     if is_hub_id(name):
         return replace(_load(download_config(name), ()), name=str(name))
-    return replace(_load(find(name, "model", model_presets()), ()), huggingface=None)
+    spec = _load(path := find(name, "model", model_presets()), ())
+    return replace(spec, name=own_name(spec.name, path, model_presets()), huggingface=None)
 
 
 def _load(path: Path, extended_by: tuple[Path, ...]) -> Spec:

@@ -34,7 +34,9 @@ def bundle_events(
     folder: Path, prefix: str | None, facts: Facts, topology: str | None, with_path: bool, progress: Progress | None
 ) -> Iterator[RankEvents]:
     workload, manifest = read_workload(folder, prefix, {}, None, None, progress), read_outline(folder)
-    if not {SYSTEM, NETWORK} <= set(workload.files) and len(workload.traces) > 1:
+    if {SYSTEM, NETWORK} <= set(workload.files):
+        facts.warnings += [f"--topology is left out, since {folder} has its own settings"] * bool(topology)
+    elif len(workload.traces) > 1:
         workload = read_workload(folder, prefix, {}, None, load_topology(topology or "nvl72"))
     trace, run = _simulated(workload, facts)
     passes = Passes(folder, facts) if manifest.job else None

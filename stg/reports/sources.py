@@ -52,6 +52,6 @@ def events_of(
     with tempfile.TemporaryDirectory(prefix="stg-") as scratch:
         imported = Import(found_again, ImportOptions(topology=topology))
         imported.write(Path(scratch, "bundle"), {})
-        yield from bundle_events(Path(scratch, "bundle"), None, facts, topology, with_path, None)
+        yield from bundle_events(Path(scratch, "bundle"), None, facts, None, with_path, None)
     facts.device = imported.topology.device
     facts.origin = f"a host trace, timed by the cost model for the {facts.device.name}"

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stg.hardware.topology import Factor, Microseconds
 from stg.inputs.checked import Count, SchemaVersion, convert
 from stg.inputs.documents import read_document
-from stg.inputs.presets import find, preset_paths
+from stg.inputs.presets import find, own_name, preset_paths
 from stg.units import Dtype
 
 Ratio = Annotated[float, Meta(ge=0, le=10, extra={"unit": "share"})]
@@ -63,4 +63,4 @@ def framework_presets() -> dict[str, Path]:
 def load_framework(name: str) -> Framework:
     path = find(name, "framework", framework_presets())
     framework = convert(read_document(path), Framework, str(path))
-    return replace(framework, name=framework.name or path.stem)
+    return replace(framework, name=own_name(framework.name or path.stem, path, framework_presets()))

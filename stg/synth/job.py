@@ -83,9 +83,13 @@ class Job(Struct, frozen=True, kw_only=True):
     prefill_chunk: Annotated[Amount | None, _help("Inference: the most tokens in a pass. By default 8192.")] = None
     prefill_gpus: Annotated[Degree | None, _help("Inference: of --gpus, those that only prefill.")] = None
     decode_steps: Annotated[Steps, _help("Inference: the most steps in the traces; more are sampled.")] = 32
-    max_ttft: Annotated[Seconds | None, _help("Inference: the limit on the time to the first token.")] = None
-    max_itl: Annotated[Seconds | None, _help("Inference: the limit on the time between tokens.")] = None
-    max_latency: Annotated[Seconds | None, _help("Inference: the limit on the time of a request.")] = None
+    max_ttft: Annotated[
+        Seconds | None, _help("Inference: the limit on the time to the first token, as 2s or 25ms.")
+    ] = None
+    max_itl: Annotated[Seconds | None, _help("Inference: the limit on the time between tokens, as 2s or 25ms.")] = None
+    max_latency: Annotated[Seconds | None, _help("Inference: the limit on the time of a request, as 2s or 25ms.")] = (
+        None
+    )
     compute: Annotated[
         Literal["replay", "roofline"], _help("Whether ASTRA-sim replays our durations or uses its own roofline.")
     ] = "replay"

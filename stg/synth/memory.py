@@ -38,10 +38,13 @@ def pass_footprints(setup: Setup, lowered: LoweredLayers, stage: int, kind: Pass
     return [Footprint(received, received), *own, Footprint(0, -sent)]
 
 
+# Once under way, these schedules repeat themselves each pp microbatches, so this many rounds show their peak.
+_TELLING_ROUNDS = {"1f1b": 2, "interleaved": 4, "zero-bubble": 4, "zbv": 4, "dualpipev": 4}
+
+
 def _activations_bytes(setup: Setup, lowered: LoweredLayers, pipeline_rank: int) -> int:
     strategy, name = setup.strategy, setup.strategy.schedule
-    # Once under way, every schedule but GPipe repeats itself each pp microbatches, so a few rounds show its peak.
-    telling = setup.microbatches if name == "gpipe" else (2 if name == "1f1b" else 4) * strategy.pp
+    telling = _TELLING_ROUNDS[name] * strategy.pp if name in _TELLING_ROUNDS else setup.microbatches
     kinds: list[PassKind] = ["forward", "backward"]
     kinds += ["inputs", "weights"] if name in SPLIT_BACKWARD else []
     slots = product(setup.stages_of(pipeline_rank), kinds)

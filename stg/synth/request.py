@@ -110,6 +110,8 @@ def read_request(options: Mapping[str, Any], config: Path | None = None, sources
     stated, chosen = frozenset(chosen), _merged(_plain(spec.job), chosen)
     if "gpus" not in chosen:
         raise InputError("give --gpus, the number of GPUs")
+    for key in (key for key in chosen if key in spec.sizes and key not in Job.__struct_fields__):
+        raise fault(key, f"{key} is a size of the model, so it goes under `set`: set: {{{key}: {chosen[key]}}}")
     job = convert(_merged(_plain(sources.framework.job), chosen), Job)
     changes: dict[str, dict[str, Any]] = {"": {}, "topology": {}, "framework": {}}
     for key, value in job.set.items():
@@ -210,6 +212,10 @@ def _read_config(path: Path, given: Mapping[str, Any]) -> tuple[dict[str, Any], 
         changed = {*given, *(key.partition(".")[0] for key in given.get("set", ()) if "." in key)}
         reopened = {key for key, causes in _FOLLOWS_FROM.items() if changed.intersection(causes)}
         return {key: value for key, value in _plain(manifest.job).items() if key not in reopened}, manifest
+    if "grid" in document or "base" in document:
+        raise InputError(f"{path} is a sweep, not a job. Run it with stg sweep.")
+    if "import" in document:
+        raise InputError(f"{path} is the manifest of an imported capture, which has no job")
     return beside(_plain(document), path), None
 
 
