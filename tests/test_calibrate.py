@@ -24,6 +24,13 @@ def nccl_log(path, time_us, redop="sum", root=-1, parts=1, prefix="", smallest=1
     return path
 
 
+def test_other_output_at_the_end_of_the_header_loses_no_row(tmp_path):
+    log = nccl_log(tmp_path / "all_reduce.log", lambda size: 30 + size / 100e3)
+    clean = read_nccl_log(log)
+    log.write_text(log.read_text().replace("#wrong\n", "#wrongnode:1:1 [0] NCCL INFO Connected all rings\n"))
+    assert read_nccl_log(log) == clean
+
+
 def test_a_slower_machine_is_recovered_from_its_log(tmp_path):
     log = nccl_log(tmp_path / "all_gather.log", lambda size: 30 + size * 7 / 8 / 100e3, "none", parts=8, prefix=" 0: ")
     result = stg.calibrate(log, topology="dgx-h100", output=tmp_path / "ours.yaml")

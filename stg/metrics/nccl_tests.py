@@ -13,6 +13,9 @@ from stg.errors import InputError
 # What a launcher puts before each line, and the comment mark, which some tools strip.
 _PREFIX = re.compile(r"^\s*(?:\d+:\s|\[[^\]]*\](?:<\w+>)?:)?\s*#?")
 _HEADER = re.compile(r"\bsize\s+count\s+type\s.*\salgbw\s+busbw")
+_INTRUDER = re.compile(
+    r"(?<!\S)[\w.-]+:\d+:\d+ \[\d+\] NCCL (?!.*algbw).*"
+)  # another rank's line, at the end of the header
 _RANK = re.compile(r"Rank\s+(\d{1,6})\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[.*?\])?\s*(.*)")
 _ROW = re.compile(r"\s*(\d{1,18})\s+(\d{1,18})\s+([a-z]\w*)\s+(.*)")
 _SECONDS_NS = {"us": 1e3, "ms": 1e6}
@@ -66,7 +69,8 @@ def read_nccl_log(path: Path) -> list[Exchange]:
         elif rank:
             test.hosts[int(rank[1])], test.device = rank[2], rank[3].strip()
         elif _HEADER.search(line):
-            test.figures = len(line.split()) - max(line.split().index("algbw") - 1, 0)
+            columns = _INTRUDER.sub("", line.replace("#wrong", "wrong ").replace("error", "error ")).split()
+            test.figures = len(columns) - max(columns.index("algbw") - 1, 0)
         elif unit := re.search(r"\(elements\)\s+\((\w+)\)", line):
             test.unit_ns = _SECONDS_NS.get(unit[1], 1e3)
         elif test.figures and (row := _ROW.fullmatch(line)):
