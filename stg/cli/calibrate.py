@@ -7,7 +7,6 @@ import typer
 import stg
 from stg.cli.output import JsonFlag, show, show_json, table, warn
 
-NAME = "calibrate"
 EXAMPLE = "stg calibrate nccl-logs/ profiles/ --topology dgx-h100 -o ours.yaml"
 
 

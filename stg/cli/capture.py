@@ -7,7 +7,6 @@ from stg.cli.importing import show_import
 from stg.cli.output import JsonFlag
 from stg.cli.shared_flags import BundleFlag
 
-NAME = "capture"
 EXAMPLE = "stg capture examples/convnet_ddp.py:build --gpus 8 -o bundle"
 
 

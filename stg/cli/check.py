@@ -1,7 +1,6 @@
 import stg
 from stg.cli.output import JsonFlag, show, show_json, table
 
-NAME = "check"
 EXAMPLE = "stg check"
 
 

@@ -6,7 +6,6 @@ from stg.cli.formats import FileFlag, FormatFlag, TracePaths, output_of
 from stg.cli.output import JsonFlag, progress
 from stg.cli.shared_flags import StepFlag, TopologyFlag
 
-NAME = "collective"
 EXAMPLE = "stg collective profiles/ --operation all_reduce"
 
 

@@ -7,7 +7,6 @@ from stg.cli.formats import FileFlag, FormatFlag, TopFlag, output_of
 from stg.cli.output import JsonFlag, progress, tell
 from stg.cli.shared_flags import StepFlag, TopologyFlag
 
-NAME = "compare"
 EXAMPLE = "stg compare before/ after/ --fail-over 5"
 
 

@@ -6,7 +6,6 @@ from stg.cli.job_text import headline, summary_rows
 from stg.cli.output import JsonFlag, show, show_json, table, warn
 from stg.units import memory_text, time_text
 
-NAME = "estimate"
 EXAMPLE = "stg estimate --model llama3-70b --gpus 64 --topology dgx-h100 --tp 8 --pp 4"
 
 _TIME_LABELS = {

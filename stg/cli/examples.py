@@ -7,7 +7,6 @@ from stg.cli.output import JsonFlag, show, show_json, warn
 from stg.errors import InputError
 from stg.units import counted
 
-NAME = "examples"
 EXAMPLE = "stg examples -o examples"
 
 

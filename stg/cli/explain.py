@@ -7,7 +7,6 @@ from stg.cli.job_text import plan_text
 from stg.cli.output import JsonFlag, show, show_json, table
 from stg.units import flops_text, memory_text
 
-NAME = "explain"
 EXAMPLE = "stg explain --model llama3-8b --gpus 16 --tp 8"
 
 _LEGEND = (

@@ -12,7 +12,6 @@ from stg.cli.output import JsonFlag, progress, show, show_json, table, warn
 from stg.cli.shared_flags import SchedulerFlag
 from stg.units import counted, disk_text
 
-NAME = "generate"
 EXAMPLE = "stg generate --model llama3-70b --gpus 72 -o bundle"
 
 OutputFlag = Annotated[

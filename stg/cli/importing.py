@@ -10,7 +10,6 @@ from stg.cli.shared_flags import BundleFlag, StepFlag, TopologyFlag
 from stg.inputs.rank_ranges import ranks_text
 from stg.units import counted, disk_text, time_text
 
-NAME = "import"
 EXAMPLE = "stg import profiles/ --step 5 --gpus 64 -o bundle"
 
 

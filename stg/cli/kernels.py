@@ -7,7 +7,6 @@ from stg.cli.formats import FileFlag, FormatFlag, output_of
 from stg.cli.job_options import takes_job
 from stg.cli.output import JsonFlag
 
-NAME = "kernels"
 EXAMPLE = "stg kernels --model llama3-8b --gpus 1 --mode decode --batch 32 -o roofline.html"
 
 

@@ -2,7 +2,6 @@ import stg
 from stg.cli.output import JsonFlag, show, show_json, table
 from stg.units import count_text, memory_text
 
-NAME = "list"
 EXAMPLE = "stg list"
 
 _SIZES = ("layers", "hidden", "heads", "kv_heads", "context")

@@ -4,70 +4,42 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from stg.cli import (
-    calibrate,
-    capture,
-    check,
-    collective,
-    compare,
-    estimate,
-    examples,
-    explain,
-    generate,
-    importing,
-    kernels,
-    listing,
-    plan,
-    report,
-    schema,
-    simulate,
-    sweep,
-    validate,
-    verify,
-)
 from stg.cli.output import tell
 from stg.errors import InputError, TraceError
 from stg.version import __version__
 
-app = typer.Typer(
-    help="Execution traces for GPU clusters that you do not have.",
-    epilog="Example: stg generate --model llama3-70b --gpus 72",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={
-        "help_option_names": ["-h", "--help"],
-        "max_content_width": 110,
-        "token_normalize_func": lambda flag: flag.replace("_", "-"),
-    },
+COMMANDS = (
+    *("generate", "estimate", "plan", "sweep", "explain", "kernels", "verify", "validate", "simulate", "import"),
+    *("capture", "report", "compare", "collective", "calibrate", "list", "examples", "schema", "check"),
 )
-for module in (
-    generate,
-    estimate,
-    plan,
-    sweep,
-    explain,
-    kernels,
-    verify,
-    validate,
-    simulate,
-    importing,
-    capture,
-    report,
-    compare,
-    collective,
-    calibrate,
-    listing,
-    examples,
-    schema,
-    check,
-):
-    app.command(module.NAME, epilog=f"\b\nExample: {module.EXAMPLE}")(module.command)
+_MODULES = {"import": "importing", "list": "listing"}
+
+
+def app_of(names: Iterable[str]) -> typer.Typer:
+    app = typer.Typer(
+        help="Execution traces for GPU clusters that you do not have.",
+        epilog="Example: stg generate --model llama3-70b --gpus 72",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={
+            "help_option_names": ["-h", "--help"],
+            "max_content_width": 110,
+            "token_normalize_func": lambda flag: flag.replace("_", "-"),
+        },
+    )
+    app.callback()(_options)
+    for name in names:
+        module = import_module(f"stg.cli.{_MODULES.get(name, name)}")
+        app.command(name, epilog=f"\b\nExample: {module.EXAMPLE}")(module.command)
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -76,7 +48,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
@@ -100,10 +71,13 @@ def main() -> None:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
     try:
-        app(prog_name="stg")
+        # Building the flags of every command would take a tenth of a short one's time.
+        app_of([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)(prog_name="stg")
     except InputError as error:
         tell(f"error: {error}")
         sys.exit(1 if isinstance(error, TraceError) else 2)
     except MemoryError:
         tell("error: this needs more memory than the process may have")
         sys.exit(2)
+    finally:
+        gc.freeze()  # or Python would walk all those objects once more on its way out

@@ -8,7 +8,6 @@ from stg.cli.job_text import batch_text, headline
 from stg.cli.output import JsonFlag, show, show_json, table, warn
 from stg.units import counted, memory_text, time_text
 
-NAME = "plan"
 EXAMPLE = "stg plan --model llama3-70b --gpus 64 --topology dgx-h100 --global-batch 256"
 
 TopFlag = Annotated[str, typer.Option("--top", metavar="N", help="How many plans to list.")]

@@ -2,7 +2,6 @@ from stg.cli.formats import FileFlag, FormatFlag, TopFlag, TracePaths, output_of
 from stg.cli.output import JsonFlag, progress
 from stg.cli.shared_flags import StepFlag, TopologyFlag
 
-NAME = "report"
 EXAMPLE = "stg report profiles/ -o report.html"
 
 

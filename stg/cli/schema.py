@@ -5,7 +5,6 @@ import typer
 from stg.cli.output import JsonFlag, show_json
 from stg.errors import InputError, unknown
 
-NAME = "schema"
 EXAMPLE = "stg schema topology > topology.schema.json"
 
 

@@ -12,7 +12,6 @@ from stg.units import counted, time_text
 if TYPE_CHECKING:
     from stg import Simulation
 
-NAME = "simulate"
 EXAMPLE = "stg simulate bundles/llama3-70b-nvl72-72 --timeline step.json"
 
 _MOST_ROWS = 32

@@ -11,7 +11,6 @@ from stg.cli.output import JsonFlag, progress, show, show_json, table, tell, war
 from stg.cli.shared_flags import SchedulerFlag
 from stg.units import counted
 
-NAME = "sweep"
 EXAMPLE = "stg sweep examples/sweep-llama3-70b-plans.yaml -o plans"
 
 _MOST_ROWS = 10

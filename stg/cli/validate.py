@@ -8,7 +8,6 @@ from stg.cli.bundle_options import FolderArgument, finding_lines, takes_bundle
 from stg.cli.output import JsonFlag, progress, show, show_json
 from stg.units import counted
 
-NAME = "validate"
 EXAMPLE = "stg validate bundles/llama3-70b-nvl72-72"
 
 

@@ -7,7 +7,6 @@ from stg.cli.job_options import takes_job
 from stg.cli.job_text import plan_text
 from stg.cli.output import JsonFlag, show, show_json, table
 
-NAME = "verify"
 EXAMPLE = "stg verify --model mixtral-8x7b --gpus 16 --tp 2 --pp 2 --ep 4"
 
 PytorchFlag = Annotated[

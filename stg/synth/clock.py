@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
+from typing import Any, NamedTuple
 
-from stg.parallel.schedules import Pass, PassKind, Slot
+from stg.parallel.schedules import Pass, PassKind, Slot, Slots, rhythm
 from stg.synth.data_parallel import DataParallel
 from stg.synth.holdings import Holdings
 from stg.synth.links import pipeline_message_ns, pipeline_ranks_in
@@ -89,6 +90,22 @@ class _Pass:
         self.numbers = step.numbers[stage, "backward" if kind == "weights" else kind]
 
 
+class _Turn(NamedTuple):
+    inboxes: list[deque[int]]
+    duration_ns: int
+    sends: list[tuple[str, int, deque[int]]]  # the lane, the time on the link, and the receiver's inbox
+    passes: list[_Pass]
+    paired: bool
+
+
+@lru_cache(maxsize=1024)
+def _numbered_rhythm(*schedule: Any) -> tuple[Counter[Slots], list[int]]:
+    """The distinct turns with their counts, and their order by number. Many of the planner's layouts share one."""
+    counts = Counter(turns := rhythm(*schedule))
+    numbers = {slots: number for number, slots in enumerate(counts)}
+    return counts, list(map(numbers.__getitem__, turns))
+
+
 class _Step:
     def __init__(self, setup: Setup, blocks: Blocks, microbatches: int, holdings: Sequence[Holdings]) -> None:
         self.setup, self.blocks, self.microbatches, self.holdings = setup, blocks, microbatches, holdings
@@ -106,7 +123,10 @@ class _Step:
 
     def run(self) -> list[RankClock]:
         clocks = [RankClock() for _ in range(self.setup.strategy.pp)]
-        running = [self.rank_step(rank, clock) for rank, clock in enumerate(clocks)]
+        running = [
+            self.rank_step(rank, clock) if self.holdings else self.passes(rank, clock, None)
+            for rank, clock in enumerate(clocks)
+        ]
         stalls = 0
         while running:
             before = [clock.now_ns for clock in clocks]
@@ -119,9 +139,6 @@ class _Step:
     def rank_step(self, rank: int, clock: RankClock) -> Iterator[bool]:
         """Pauses whenever it needs another rank to go on first."""
         setup = self.setup
-        if not self.holdings:
-            yield from self.passes(rank, clock, None)
-            return
         data_parallel = DataParallel(setup, self.holdings[rank], clock)
         update = Update(setup, self.holdings[rank], clock, ())
         update.zero_gradients()
@@ -144,35 +161,54 @@ class _Step:
             clock.now_ns += duration_ns
             clock.updating_ns += duration_ns * (work.slot < 0)
 
+    def turn(self, slots: Slots) -> _Turn:
+        passes = [_Pass(self, *slot) for slot in slots]
+        paired = self.setup.pairs_passes and len(passes) == 2
+        return _Turn(
+            [one.inbox for one in passes if one.inbox is not None],
+            _pair_ns(*(one.templates for one in passes)) if paired else sum(one.duration_ns for one in passes),
+            [(one.lane, one.link_ns, one.outbox) for one in passes if one.link_ns],
+            passes,
+            paired,
+        )
+
     def passes(self, rank: int, clock: RankClock, data_parallel: DataParallel | None) -> Iterator[bool]:
-        setup, lanes = self.setup, clock.lanes
+        """A large plan goes round this loop a million times, so the time is kept in a local."""
+        setup, lanes, strategy = self.setup, clock.lanes, self.setup.strategy
         lanes |= {"activations": 0, "gradients": 0}
-        rhythm = setup.rhythm(rank, self.microbatches)
-        turns = {slots: [_Pass(self, *slot) for slot in slots] for slots in set(rhythm)}
-        pairs = setup.pairs_passes
+        counts, order = _numbered_rhythm(
+            strategy.schedule, rank, strategy.pp, strategy.vpp, self.microbatches, setup.pairs_passes
+        )
+        turns = list(map(self.turn, counts))
+        clock.busy_ns = sum(turn.duration_ns * times for turn, times in zip(turns, counts.values(), strict=True))
         ends = range(self.microbatches) if setup.reduces_every_microbatch else (0, self.microbatches - 1)
-        for turn in map(turns.__getitem__, rhythm):
-            for one in turn:
-                if (inbox := one.inbox) is not None:
-                    while not inbox:
-                        yield True
-                    if (arrival := inbox.popleft()) > clock.now_ns:
-                        clock.now_ns = arrival
-            if pairs and len(turn) == 2:
-                self.run_pair(turn[0], turn[1], clock, data_parallel)
+        now_ns = clock.now_ns
+        for inboxes, duration_ns, sends, passes, paired in map(turns.__getitem__, order):
+            for inbox in inboxes:
+                while not inbox:
+                    clock.now_ns = now_ns
+                    yield True
+                if (arrival := inbox.popleft()) > now_ns:
+                    now_ns = arrival
+            if data_parallel is None:
+                now_ns += duration_ns
+            elif paired:
+                clock.now_ns = now_ns
+                self.run_pair(passes[0], passes[1], duration_ns, clock, data_parallel)
+                now_ns = clock.now_ns
             else:
-                for one in turn:
-                    clock.busy_ns += one.duration_ns
-                    if data_parallel and (microbatch := next(one.numbers)) in ends:
+                for one in passes:
+                    if (microbatch := next(one.numbers)) in ends:
+                        clock.now_ns = now_ns
                         self.run_with_buckets(one, microbatch, clock, data_parallel)
+                        now_ns = clock.now_ns
                     else:
-                        clock.now_ns += one.duration_ns
-            for one in turn:
-                if one.link_ns:
-                    free_ns = lanes[one.lane]
-                    lanes[one.lane] = arrival = (free_ns if free_ns > clock.now_ns else clock.now_ns) + one.link_ns
-                    one.outbox.append(arrival)
-        clock.last_pass_end_ns = clock.now_ns
+                        now_ns += one.duration_ns
+            for lane, link_ns, outbox in sends:
+                free_ns = lanes[lane]
+                lanes[lane] = arrival = (free_ns if free_ns > now_ns else now_ns) + link_ns
+                outbox.append(arrival)
+        clock.last_pass_end_ns = clock.now_ns = now_ns
 
     def run_with_buckets(self, one: _Pass, microbatch: int, clock: RankClock, data_parallel: DataParallel) -> None:
         scheduled = Pass(one.stage, microbatch, one.kind)
@@ -181,14 +217,14 @@ class _Step:
             clock.now_ns += sum(piece.elapsed_ns for piece in one.pieces[start:end])
             data_parallel.after(scheduled, one.layers[end - 1])
 
-    def run_pair(self, forward: _Pass, backward: _Pass, clock: RankClock, data_parallel: DataParallel | None) -> None:
+    def run_pair(
+        self, forward: _Pass, backward: _Pass, duration_ns: int, clock: RankClock, data_parallel: DataParallel
+    ) -> None:
         first, second = (Pass(one.stage, next(one.numbers), one.kind) for one in (forward, backward))
-        if data_parallel and data_parallel.gathers_in(first):
+        if data_parallel.gathers_in(first):
             for position in range(len(forward.layers)):
                 data_parallel.before(first, forward.layers, position)
-        duration_ns = _pair_ns(forward.templates, backward.templates)
         clock.now_ns += duration_ns
-        clock.busy_ns += duration_ns
-        if data_parallel and data_parallel.reduces(second):
+        if data_parallel.reduces(second):
             for layer in backward.layers:
                 data_parallel.after(second, layer)
