@@ -103,18 +103,24 @@ def _network_warning(setup: Setup) -> list[str]:
 
 
 def _slot_warning(prediction: Prediction) -> list[str]:
-    """On a GPU, the buckets' traffic runs beside that of the layers. In ASTRA-sim it holds that up."""
+    """On a GPU, buckets and pipeline messages run beside the layers' traffic. In ASTRA-sim they hold that up."""
     strategy, time = prediction.setup.strategy, prediction.even_time
     if strategy.tp * strategy.cp * strategy.ep * strategy.etp * strategy.pp == 1:
         return []
     template = prediction.trace().cohorts[0].template
-    moves = np.array([isinstance(work.meaning, BucketMove) for work in template.works])[template.work]
-    share = (template.duration_ns[moves].sum() - time.data_parallel_ns) / time.total_ns
+    layers_talk = strategy.tp * strategy.cp * strategy.ep * strategy.etp > 1
+    beside = [
+        isinstance(work.meaning, BucketMove)
+        or (layers_talk and work.kind is Kind.SEND and not isinstance(work.meaning, Shift | Exchange))
+        for work in template.works
+    ]
+    share = (template.duration_ns[np.array(beside)[template.work]].sum() - time.data_parallel_ns) / time.total_ns
     if share < NOTABLE_SLOT_SHARE:
         return []
     return [
-        f"ASTRA-sim has one communication slot, so it cannot overlap this plan's gradient and weight traffic with the "
-        f"rest. That traffic is {share:.0%} of the step, and ASTRA-sim may be up to that much slower than the estimate."
+        f"ASTRA-sim has one communication slot, so it cannot overlap this plan's gradients, weights and pipeline "
+        f"messages with the rest. They take {share:.0%} of the step, and ASTRA-sim may be about that much slower "
+        "than the estimate."
     ]
 
 
