@@ -24,9 +24,9 @@ launch_interval: 25 us
 # Fitted: see docs/accuracy.md.
 gemm_factor: 1.05
 attention_factor: 1.38
-streaming_factor: 1.09
-cast_factor: 1.28
-overlap_cost: 0.428
-expert_factor: 1.48
+streaming_factor: 1.08
+cast_factor: 1.29
+overlap_cost: 0.437
+expert_factor: 1.51
 allocator_slack: 0.0476
 job: {zero: 3}

@@ -6,7 +6,7 @@ device:
   memory: 80 GiB
   memory_bandwidth: 2039 GB/s
   multiprocessors: 108
-  sustained_clock: 0.872
+  sustained_clock: 0.871
   gemm_efficiency: 0.936
   gemm_ramp: 232
   attention_efficiency: 0.57
