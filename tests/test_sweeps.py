@@ -78,6 +78,12 @@ def test_each_row_is_the_estimate_of_its_point(tmp_path):
     assert [row["status"] for row in document["rows"]] == [row["status"] for row in rows]
 
 
+@pytest.mark.parametrize(("degrees", "status"), [([2, 3], 0), ([3, 5], 1)])
+def test_the_command_fails_when_no_point_is_legal(tmp_path, degrees, status):
+    run = run_stg("sweep", write(tmp_path, base=BASE, grid={"tp": degrees}), "-o", tmp_path / "out")
+    assert run.returncode == status and len(read_rows(tmp_path / "out")) == 2
+
+
 def test_values_are_told_apart_by_their_meaning(tmp_path):
     grid = {"topology": {"scale_out": {"bandwidth": ["100Gbps", "100GBps", 12.5, 50]}}}
     rows = sweep(

@@ -43,7 +43,8 @@ def command(
         show_json(result)
     else:
         show(*_lines(result))
-    raise typer.Exit(int(any(row["status"] == "failed" for row in result.rows)))
+    statuses = {row["status"] for row in result.rows}
+    raise typer.Exit(int("failed" in statuses or "ok" not in statuses))
 
 
 @contextmanager
