@@ -127,6 +127,14 @@ def test_graph_capture_is_suggested_as_a_cause_only_where_the_log_shows_it(tmp_p
         stg.kernels(tmp_path / "log")
 
 
+def test_a_row_that_was_cut_off_is_warned_of(tmp_path):
+    (tmp_path / "whole").write_text(text := DETAILS.format("us", "5", "byte", "8"))
+    (tmp_path / "cut").write_text(text + '"1","1","shift","gpu__time_duration.sum","us","12')
+    whole, cut = stg.kernels(tmp_path / "whole"), stg.kernels(tmp_path / "cut")
+    (warning,) = set(cut.warnings) - set(whole.warnings)
+    assert cut.kernels == whole.kernels and "left out 1 line " in warning
+
+
 def test_a_report_is_exported_by_ncu_or_the_command_is_named(tmp_path, monkeypatch):
     (report := tmp_path / "run.ncu-rep").write_bytes(b"NVR\0" + bytes(64))
     (tmp_path / "raw.csv").write_bytes(gzip.decompress((H100 / "known-raw.csv.gz").read_bytes()))

@@ -21,6 +21,7 @@ from stg.metrics.table import rows_of
 from stg.metrics.view import kernels_page
 from stg.pages.files import write_whole
 from stg.pages.page import Page, render
+from stg.units import counted
 
 _HEADING = "# Fitted by stg calibrate.\n"
 
@@ -88,6 +89,9 @@ def _of_profile(path: Path, drawn: bool, options: dict[str, Any]) -> tuple[Kerne
     }
     needed = [metric for key, metric in lacking.items() if any(row[key] is None for row in rows)]
     warnings = [profile.failure] * bool(profile.failure)
+    if profile.broken_lines:
+        lines = counted(profile.broken_lines, "line")
+        warnings.append(f"left out {lines} with an open quote, as in a cut-off file, so launches may be missing")
     warnings += [f"some figures are unknown; collect {listing(needed, 'and')}"] * bool(needed)
     if lacks_tensor_counters(profile.launches):
         warnings.append("the file has no tensor-core counters, so FLOPs count only the other instructions")

@@ -42,6 +42,7 @@ class Launch:
 class Profile:
     launches: list[Launch]
     failure: str  # what went wrong, for a run that ended in an error
+    broken_lines: int  # of the table, which end inside quotes and were left out
 
 
 def is_ncu(head: bytes) -> bool:
@@ -53,11 +54,11 @@ def read_ncu(path: Path) -> Profile:
     lines = _text(path).splitlines()
     start = next((n for n, line in enumerate(lines) if _HEADER.match(line)), len(lines))
     table = [line for line in lines[start:] if line.strip() and not line.startswith("==")]
+    whole = [line for line in table if line.count('"') % 2 == 0]
     launches: list[Launch] = []
     if mark := _HEADER.match(table[0] if table else ""):
         try:
             # A line at a time, so that one which was cut off inside its quotes does not swallow the rest.
-            whole = (line for line in table if line.count('"') % 2 == 0)
             rows = [next(csv.reader([line], delimiter=mark[1] or mark[2], skipinitialspace=True)) for line in whole]
         except csv.Error as cause:
             raise InputError(f"{path} is not CSV as Nsight Compute writes it: {cause}") from None
@@ -74,7 +75,7 @@ def read_ncu(path: Path) -> Profile:
             "no row has a name and a figure" if table else "it has no CSV table; run ncu with `--csv --page raw`"
         )
         raise InputError(f"{path} holds no measured kernel: {hint}")
-    return Profile(launches, failure)
+    return Profile(launches, failure, len(table) - len(whole))
 
 
 def _text(path: Path) -> str:
