@@ -155,6 +155,11 @@ def test_a_schema_takes_what_ships_and_refuses_a_misspelt_key(kind):
         assert document["schema_version"] == 1 and not validator.is_valid(document | {"nmae": "x"})
 
 
+def test_a_schema_tells_an_editor_the_unit_of_a_bare_number():
+    device = schemas()["topology"]["properties"]["device"]["properties"]
+    assert "is in GiB" in device["memory"]["description"] and "is in GB/s" in device["memory_bandwidth"]["description"]
+
+
 @pytest.mark.parametrize("job", [{"tp": 0}, {"tp": "two"}, {"dtype": "int3"}, {"max_itl": "5 GB/s"}])
 def test_the_jobs_schema_refuses_a_wrong_value(job):
     assert not jsonschema.Draft7Validator(schemas()["job"]).is_valid(job)

@@ -67,7 +67,10 @@ def _struct(info: inspect.StructType) -> Schema:
 def _number(info: inspect.IntType | inspect.FloatType, unit: str) -> Schema:
     bounds = {"minimum": info.ge, "exclusiveMinimum": info.gt, "maximum": info.le}
     units = "|".join(map(re.escape, known_units(unit)))
-    return {
+    schema: Schema = {
         "type": ["integer" if isinstance(info, inspect.IntType) else "number", "string"],
         "pattern": f"^{DIGITS}{f' *({units})?' * bool(units)}$",
-    } | {key: bound for key, bound in bounds.items() if bound is not None}
+    }
+    if unit in known_units(unit):
+        schema["description"] = f"A bare number is in {unit}. Units: {', '.join(known_units(unit))}"
+    return schema | {key: bound for key, bound in bounds.items() if bound is not None}
