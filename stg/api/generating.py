@@ -105,10 +105,10 @@ def _network_warning(setup: Setup) -> list[str]:
 def _slot_warning(prediction: Prediction) -> list[str]:
     """On a GPU, buckets and pipeline messages run beside the layers' traffic. In ASTRA-sim they hold that up."""
     strategy, time = prediction.setup.strategy, prediction.even_time
-    if strategy.tp * strategy.cp * strategy.ep * strategy.etp * strategy.pp == 1:
+    layers_talk = strategy.tp * strategy.cp * strategy.ep * strategy.etp > 1
+    if not layers_talk and strategy.pp == 1:
         return []
     template = prediction.trace().cohorts[0].template
-    layers_talk = strategy.tp * strategy.cp * strategy.ep * strategy.etp > 1
     beside = [
         isinstance(work.meaning, BucketMove)
         or (layers_talk and work.kind is Kind.SEND and not isinstance(work.meaning, Shift | Exchange))

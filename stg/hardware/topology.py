@@ -126,10 +126,11 @@ def topology_presets() -> dict[str, Path]:
 
 
 def load_topology(name: str) -> Topology:
-    path = find(name, "topology", topology_presets())
+    presets = topology_presets()
+    path = find(name, "topology", presets)
     document: dict[str, Any] = read_document(path)
     topology = convert(document, Topology, str(path))
-    return replace(topology, name=own_name(topology.name or path.stem, path, topology_presets()))
+    return replace(topology, name=own_name(topology.name or path.stem, path, presets))
 
 
 _PRESET_OF_DEVICE = {

@@ -25,11 +25,14 @@ def preset_paths(folder: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted(preset_folder(folder).glob("*.yaml"))}
 
 
+def _preset_path(name: str, presets: Mapping[str, Path]) -> Path | None:
+    return next((path for preset, path in presets.items() if plain_key(preset) == plain_key(name)), None)
+
+
 def find(name: str, what: str, presets: Mapping[str, Path], beside: Path = Path()) -> Path:
     """A preset in any letter case, or else a path. Presets go first, so a stray folder cannot shadow one."""
-    for preset, path in presets.items():
-        if plain_key(preset) == plain_key(name):
-            return path
+    if preset := _preset_path(name, presets):
+        return preset
     try:
         path = beside / Path(name).expanduser()
         if name and path.exists():
@@ -43,8 +46,9 @@ def find(name: str, what: str, presets: Mapping[str, Path], beside: Path = Path(
 
 def own_name(name: str, path: Path, presets: Mapping[str, Path]) -> str:
     """What the file at `path` goes by. Under a preset's name, a job that is run again would get the preset."""
-    taken = any(plain_key(preset) == plain_key(name) and file != path for preset, file in presets.items())
-    return name + ("/" if path.is_dir() else path.suffix or ".yaml") if taken else name
+    if _preset_path(name, presets) in (None, path):
+        return name
+    return name + ("/" if path.is_dir() else path.suffix or ".yaml")
 
 
 def with_changes(struct: S, changes: Mapping[str, Any], what: str) -> S:

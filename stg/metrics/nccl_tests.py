@@ -13,9 +13,8 @@ from stg.errors import InputError
 # What a launcher puts before each line, and the comment mark, which some tools strip.
 _PREFIX = re.compile(r"^\s*(?:\d+:\s|\[[^\]]*\](?:<\w+>)?:)?\s*#?")
 _HEADER = re.compile(r"\bsize\s+count\s+type\s.*\salgbw\s+busbw")
-_INTRUDER = re.compile(
-    r"(?<!\S)[\w.-]+:\d+:\d+ \[\d+\] NCCL (?!.*algbw).*"
-)  # another rank's line, at the end of the header
+# Another rank's line, at the end of the header.
+_INTRUDER = re.compile(r"(?<!\S)[\w.-]+:\d+:\d+ \[\d+\] NCCL (?!.*algbw).*")
 _RANK = re.compile(r"Rank\s+(\d{1,6})\s.*?\bon\s+(\S+)\s+device\s+\d+\s*(?:\[.*?\])?\s*(.*)")
 _ROW = re.compile(r"\s*(\d{1,18})\s+(\d{1,18})\s+([a-z]\w*)\s+(.*)")
 _SECONDS_NS = {"us": 1e3, "ms": 1e6}

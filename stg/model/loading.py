@@ -27,8 +27,10 @@ def load_spec(name: str) -> Spec:
     """A preset, a spec file, or a Hugging Face `config.json`, its folder or its hub id. It extends nothing."""
     if is_hub_id(name):
         return replace(_load(download_config(name), ()), name=str(name))
-    spec = _load(path := find(name, "model", model_presets()), ())
-    return replace(spec, name=own_name(spec.name, path, model_presets()), huggingface=None)
+    presets = model_presets()
+    path = find(name, "model", presets)
+    spec = _load(path, ())
+    return replace(spec, name=own_name(spec.name, path, presets), huggingface=None)
 
 
 def _load(path: Path, extended_by: tuple[Path, ...]) -> Spec:

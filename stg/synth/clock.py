@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stg.parallel.schedules import Pass, PassKind, Slot, Slots, rhythm
+from stg.parallel.schedules import Pass, PassKind, ScheduleName, Slot, Slots, rhythm
 from stg.synth.data_parallel import DataParallel
 from stg.synth.holdings import Holdings
 from stg.synth.links import pipeline_message_ns, pipeline_ranks_in
@@ -99,9 +99,11 @@ class _Turn(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _numbered_rhythm(*schedule: Any) -> tuple[Counter[Slots], list[int]]:
+def _numbered_rhythm(
+    name: ScheduleName, rank: int, pp: int, vpp: int, microbatches: int, paired: bool
+) -> tuple[Counter[Slots], list[int]]:
     """The distinct turns with their counts, and their order by number. Many of the planner's layouts share one."""
-    counts = Counter(turns := rhythm(*schedule))
+    counts = Counter(turns := rhythm(name, rank, pp, vpp, microbatches, paired))
     numbers = {slots: number for number, slots in enumerate(counts)}
     return counts, list(map(numbers.__getitem__, turns))
 

@@ -61,6 +61,7 @@ def framework_presets() -> dict[str, Path]:
 
 
 def load_framework(name: str) -> Framework:
-    path = find(name, "framework", framework_presets())
+    presets = framework_presets()
+    path = find(name, "framework", presets)
     framework = convert(read_document(path), Framework, str(path))
-    return replace(framework, name=own_name(framework.name or path.stem, path, framework_presets()))
+    return replace(framework, name=own_name(framework.name or path.stem, path, presets))
