@@ -393,3 +393,24 @@ def test_real_waits_whose_records_name_no_source_stream(imported):
 def test_a_real_cuda_graph_replays_in_its_time(imported):
     result = imported(RECORDINGS / "h100/decode-graph.json.gz")
     assert result.kernel_count == 451 and time_us(result) == pytest.approx(7151, abs=5)
+
+
+@pytest.mark.parametrize("second", ["broadcast", "all_reduce"])
+def test_gloo_calls_keep_their_order_when_its_threads_start_them_in_another(tmp_path, imported, second):
+    def fill(trace, rank):
+        trace.op("aten::relu", 0, 5, [[8]])
+        for number, start in enumerate((40, 30) if rank else (30, 40)):
+            name, shape = ("broadcast", second)[number], [(1000, 2)[number]]
+            trace.op(f"c10d::{name}_", 10 + 10 * number, 5, [[shape]], **{"Record function id": 1 + 2 * number})
+            trace.op(
+                f"gloo:{name}", start, 60 - start, [shape], tid=2 + number, **{"Record function id": 2 + 2 * number}
+            )
+        trace.op("aten::relu", 70, 5, [[8]])
+
+    folder = save_ranks(tmp_path / "in", 2, fill)
+    output = imported(folder).output
+    for rank in range(2):
+        calls = [node for node in read_nodes(output, rank) if node.kind != "COMP"]
+        assert [node["comm_size"] for node in calls] == [4000, 8]
+    assert not any("where rank" in text for text in stg.report(folder).warnings)
+    assert imported(folder, gpus=4, independent=True).ranks == 4

@@ -92,13 +92,16 @@ def call_of(recording: Recording, outermost: Op, *others: Op) -> Call:
 
 
 def gloo_activities(recording: Recording) -> list[Activity]:
-    """gloo works on threads of its own, and takes a rank's calls in their order."""
+    """In the order of the calls. gloo's threads may start them in another, but a record id is given at the call."""
+    works = [op for op in recording.ops if op.name.startswith(("gloo:", "mpi:"))]
+    if all(op.record_id for op in works):
+        works.sort(key=attrgetter("record_id"))
     entries = defaultdict(list)
     for op in reversed(recording.ops):
         if op.name.startswith("c10d::"):
             entries[operation_named(op.name)].append(op)
     activities = []
-    for op in (op for op in recording.ops if op.name.startswith(("gloo:", "mpi:"))):
+    for op in works:
         waiting = entries[operation_named(op.name)]
         entry = waiting.pop() if waiting and waiting[-1].start_ns <= op.start_ns else None
         call = call_of(recording, entry, op) if entry else call_of(recording, op)

@@ -1,6 +1,7 @@
 """Graphs of ops rather than kernels: a capture of the CPU alone, and ops with no times, which the cost model gives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from heapq import merge
 
 from stg.captures.attribution import COMMUNICATION, call_of, gloo_activities
 from stg.captures.calls import BACKENDS, is_communication_op
@@ -48,8 +49,8 @@ def cpu_activities(recording: Recording) -> list[Activity]:
 
 
 def cpu_graph(recording: Recording) -> Graph:
-    events: list[Op | Activity] = [*_cpu_ops(recording), *gloo_activities(recording)]
-    events.sort(key=lambda event: event.start_ns)
+    sides: list[Sequence[Op | Activity]] = [_cpu_ops(recording), gloo_activities(recording)]
+    events = list(merge(*sides, key=lambda event: event.start_ns))  # a sort would lose the order of the calls
     builder = GraphBuilder(events[0].start_ns if events else 0)
     running: list[tuple[Activity, int]] = []
     last_on: dict[object, int] = {}

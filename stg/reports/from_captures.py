@@ -39,11 +39,12 @@ def capture_events(
         rank, on_cpu = recording.rank or 0, not recording.activities
         work = recording.activities
         if on_cpu and not recording.lost_kernels:
-            work = sorted([*cpu_activities(recording), *gloo_activities(recording)], key=lambda one: one.start_ns)
+            work = [*cpu_activities(recording), *gloo_activities(recording)]
         if not work and not recording.lost_kernels:
             raise InputError(f"{recording.path} holds no work: no kernel, copy, op or collective")
-        events = _events(rank, work, on_cpu)
         talks[rank] = [Talk(n, one.calls, one.start_ns, one.end_ns) for n, one in enumerate(work) if one.calls]
+        work = sorted(work, key=lambda one: one.start_ns)
+        events = _events(rank, work, on_cpu)
         if events.duration_ns > longest_ns and work:
             facts.critical_path = _critical_path(recording, rank) if with_path else []
             facts.between_steps_ns = _between_steps_ns(recording, work)
